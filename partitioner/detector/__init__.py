@@ -1,0 +1,1 @@
+"""Grouping on integer graphs. Nothing here knows of ONNX or TensorRT."""

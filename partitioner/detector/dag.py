@@ -1,0 +1,137 @@
+"""The integer graph that every strategy reads, and the grouping that each returns."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+HOST = -1
+"""The producer of a model input."""
+
+
+@dataclass(frozen=True)
+class Dag:
+    """Nodes `0..size-1` in topological order, the tensors that they write, and each read of one."""
+
+    size: int
+    producer: Ints  # per tensor
+    nbytes: Ints  # per tensor
+    is_output: Mask  # per tensor: the model returns it
+    tensor: Ints  # per read, in order of reader
+    reader: Ints  # per read
+    cut: Mask  # per read: no block holds both the producer and the reader
+    engine_cut: Mask  # per read: no engine holds both; includes `cut`
+
+    @classmethod
+    def of(
+        cls,
+        reads: Sequence[Collection[int]],
+        producer: Sequence[int],
+        nbytes: Sequence[int],
+        *,
+        outputs: Collection[int] = (),
+        cuts: Collection[int] = (),
+        engine_cuts: Collection[int] = (),
+        starters: Collection[int] = (),
+    ) -> Dag:
+        """`reads[n]` holds the distinct tensors of node `n`; `starters` may only begin an engine."""
+        tensor = np.fromiter(chain.from_iterable(reads), np.int64)
+        reader = np.repeat(np.arange(len(reads)), np.fromiter(map(len, reads), np.int64))
+        cut = _mask(len(producer), cuts)[tensor]
+        apart = _mask(len(producer), engine_cuts)[tensor] | _mask(len(reads), starters)[reader]
+        return cls(
+            size=len(reads),
+            producer=np.array(producer, np.int64),
+            nbytes=np.array(nbytes, np.int64),
+            is_output=_mask(len(producer), outputs),
+            tensor=tensor,
+            reader=reader,
+            cut=cut,
+            engine_cut=cut | apart,
+        )
+
+    @cached_property
+    def edges(self) -> Edges:
+        """The reads of tensors that a node writes."""
+        source = self.producer[self.tensor]
+        inner = source != HOST
+        parts = (source, self.reader, self.tensor, self.cut, self.engine_cut)
+        return Edges(*(part[inner] for part in parts))  # type: ignore[arg-type]
+
+    def tensors_with(self, edges: Mask) -> Mask:
+        """The tensors that travel along at least one of the chosen edges."""
+        found = np.zeros(len(self.producer), bool)
+        found[self.edges.tensor[edges]] = True
+        return found
+
+    def predecessors(self, marked: Mask) -> tuple[list[list[int]], list[int]]:
+        """Predecessor lists in which each engine cut passes through an extra, unmarked vertex.
+
+        Also returns the node of each vertex, or -1 where the vertex is extra or unmarked.
+        """
+        edges = self.edges
+        inputs: list[list[tuple[int, bool]]] = [[] for _ in range(self.size)]
+        for source, target, cut in zip(
+            edges.source.tolist(), edges.target.tolist(), edges.engine_cut.tolist(), strict=True
+        ):
+            inputs[target].append((source, cut))
+        before: list[list[int]] = []
+        nodes: list[int] = []
+        vertex: list[int] = []
+        for node, is_marked in enumerate(marked.tolist()):
+            own = []
+            for source, cut in inputs[node]:
+                if cut:
+                    before.append([vertex[source]])
+                    nodes.append(-1)
+                own.append(len(before) - 1 if cut else vertex[source])
+            vertex.append(len(before))
+            before.append(list(dict.fromkeys(own)))
+            nodes.append(node if is_marked else -1)
+        return before, nodes
+
+
+@dataclass(frozen=True)
+class Edges:
+    """Node-to-node edges as parallel arrays, in order of target."""
+
+    source: Ints
+    target: Ints
+    tensor: Ints
+    cut: Mask
+    engine_cut: Mask
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """The block of each node. Blocks are numbered in an order in which they can run."""
+
+    block: Ints  # per node
+    is_engine: Mask  # per block
+
+    @property
+    def offloaded(self) -> Mask:
+        """Per node: it is in an engine."""
+        return self.is_engine[self.block]
+
+    @property
+    def engines(self) -> int:
+        return int(self.is_engine.sum())
+
+    def leaving(self, dag: Dag) -> Mask:
+        """Per tensor: another block reads it."""
+        return dag.tensors_with(self.block[dag.edges.source] != self.block[dag.edges.target])
+
+
+def _mask(size: int, chosen: Collection[int]) -> Mask:
+    mask = np.zeros(size, bool)
+    mask[np.fromiter(chosen, np.int64)] = True
+    return mask

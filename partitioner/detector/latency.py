@@ -1,0 +1,154 @@
+"""Predicted latency, and the choice of devices that minimises it.
+
+The price of compute and copies is a sum over nodes and tensors, which one minimum cut minimises
+exactly. The fixed price of each block is not, so engines that do not earn it are then removed, for
+a bounded number of rounds. Each step is a linear pass or a maximum flow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
+
+from partitioner.detector.dag import HOST, Dag, Grouping, Ints, Mask
+from partitioner.detector.flow import SINK, SOURCE, Network
+from partitioner.detector.stages import fewest
+
+_ROUNDS = 6
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Prices in nanoseconds."""
+
+    cpu: Ints  # per node
+    gpu: Ints  # per node
+    copy: Ints  # per tensor, once, if both the host and the GPU touch it
+    leave: Ints  # per tensor, once, if it leaves its block
+    engine: int  # per engine: its launch and the wait for it
+    cpu_block: int  # per CPU block: the call
+
+
+@dataclass(frozen=True)
+class Trade:
+    """What a connected group of nodes would save and cost on the GPU, all else being equal."""
+
+    nodes: int
+    saving: int
+    price: int
+
+
+def copied(dag: Dag, offloaded: Mask) -> Mask:
+    """Per tensor: it moves between the host and the GPU."""
+    on_gpu, on_host = _touches(dag, offloaded)
+    return (on_gpu > 0) & (on_host > 0)
+
+
+def predict(dag: Dag, grouping: Grouping, costs: Costs) -> int:
+    offloaded = grouping.offloaded
+    return int(
+        np.where(offloaded, costs.gpu, costs.cpu).sum()
+        + costs.copy[copied(dag, offloaded)].sum()
+        + costs.leave[grouping.leaving(dag)].sum()
+        + np.where(grouping.is_engine, costs.engine, costs.cpu_block).sum()
+    )
+
+
+def candidates(dag: Dag, marked: Mask, costs: Costs) -> Iterator[Grouping]:
+    """Plans worth pricing, from nothing offloaded to everything."""
+    tried = set()
+    # Charging each copy for an engine as well finds plans with fewer, larger engines.
+    starts = (_best_devices(dag, marked, costs, extra) for extra in (0, costs.engine))
+    for offloaded in (np.zeros_like(marked), *starts, marked):
+        for _ in range(_ROUNDS):
+            if (key := offloaded.tobytes()) in tried:
+                break
+            tried.add(key)
+            grouping = fewest(dag, offloaded, costs.leave)
+            yield grouping
+            engine = np.where(offloaded, grouping.block, -1)
+            saving, copies = _flip(dag, offloaded, engine, len(grouping.is_engine), costs)
+            idle = saving < costs.engine + costs.cpu_block - copies
+            offloaded = offloaded & ~idle[grouping.block]  # noqa: PLW2901
+
+
+def trades(dag: Dag, offloaded: Mask, declined: Mask, costs: Costs) -> dict[int, Trade]:
+    """For each declined node, the figures of the connected group that it belongs to."""
+    edges = dag.edges
+    inner = declined[edges.source] & declined[edges.target]
+    links = (np.ones(int(inner.sum()), bool), (edges.source[inner], edges.target[inner]))
+    count, label = connected_components(csr_array(links, shape=(dag.size,) * 2), directed=False)
+    group = np.where(declined, label, -1).astype(np.int64)
+    saving, price = _flip(dag, offloaded, group, count, costs)
+    attached = np.zeros(count, bool)
+    for own, other in ((edges.source, edges.target), (edges.target, edges.source)):
+        attached[label[own[offloaded[other]]]] = True
+    price += np.where(attached, 0, costs.engine)
+    size = np.bincount(label, minlength=count)
+    found = {g: Trade(int(size[g]), int(saving[g]), int(price[g])) for g in set(label[declined])}
+    return {node: found[label[node]] for node in np.flatnonzero(declined).tolist()}
+
+
+def _pins(dag: Dag) -> tuple[Ints, Ints]:
+    """Each (tensor, node) pair in which the node writes or reads the tensor."""
+    written = np.flatnonzero(dag.producer != HOST)
+    return np.concatenate([written, dag.tensor]), np.concatenate([dag.producer[written], dag.reader])
+
+
+def _touches(dag: Dag, offloaded: Mask) -> tuple[Ints, Ints]:
+    """Per tensor: how many of its ends are on the GPU, and how many on the host."""
+    tensor, node = _pins(dag)
+    on_gpu = np.bincount(tensor[offloaded[node]], minlength=len(dag.producer))
+    on_host = np.bincount(tensor[~offloaded[node]], minlength=len(dag.producer))
+    return on_gpu, on_host + (dag.is_output | (dag.producer == HOST))
+
+
+def _flip(dag: Dag, offloaded: Mask, group: Ints, count: int, costs: Costs) -> tuple[Ints, Ints]:
+    """Per group: what the GPU saves on compute, and the added price of copies if it changes side."""
+    member = group >= 0
+    saving = np.bincount(group[member], (costs.cpu - costs.gpu)[member], count)
+    tensor, node = _pins(dag)
+    tensor, node = tensor[member[node]], node[member[node]]
+    pairs, first, pins = np.unique(tensor * count + group[node], return_index=True, return_counts=True)
+    tensor, moved = pairs // max(count, 1), np.where(offloaded[node[first]], -pins, pins)
+    on_gpu, on_host = (ends[tensor] for ends in _touches(dag, offloaded))
+    was = (on_gpu > 0) & (on_host > 0)
+    now = (on_gpu + moved > 0) & (on_host - moved > 0)
+    change = costs.copy[tensor] * (now.astype(np.int64) - was)
+    return saving.astype(np.int64), np.bincount(group[node[first]], change, count).astype(np.int64)
+
+
+def _best_devices(dag: Dag, marked: Mask, costs: Costs, extra: int) -> Mask:
+    """The nodes to offload, if blocks themselves were free. The source side is the GPU."""
+    network = Network()
+    vertex = np.full(dag.size, SINK)
+    vertex[marked] = network.vertices(int(marked.sum()))
+    saving = costs.cpu - costs.gpu
+    network.connect(SOURCE, vertex, np.maximum(saving, 0))
+    network.connect(vertex, SINK, np.maximum(-saving, 0))
+
+    price = costs.copy + costs.leave + extra
+    tensor, node = _pins(dag)
+    on_gpu, on_host = _touches(dag, marked)
+    anchored = on_host > 0
+    # A tensor with two ends that can both move is a plain edge.
+    pair = (on_gpu == 2) & ~anchored
+    edges = dag.edges
+    plain = pair[edges.tensor]
+    ends = vertex[edges.source[plain]], vertex[edges.target[plain]]
+    network.connect(*ends, price[edges.tensor[plain]])
+    network.connect(*ends[::-1], price[edges.tensor[plain]])
+    # Any other is paid for once, on an arc that all its ends lead into and out of.
+    shared = (on_gpu > 0) & ~pair
+    entry, way_out = np.full_like(price, SINK), np.full_like(price, SINK)
+    entry[shared] = network.vertices(int(shared.sum()))
+    way_out[shared & ~anchored] = network.vertices(int((shared & ~anchored).sum()))
+    network.connect(entry, way_out, price)
+    tensor, node = tensor[shared[tensor]], node[shared[tensor]]
+    network.connect(vertex[node], entry[tensor], price[tensor])
+    network.connect(way_out[tensor], vertex[node], price[tensor])
+    return network.source_side()[vertex]
