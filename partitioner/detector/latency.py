@@ -31,6 +31,10 @@ class Costs:
     leave: Ints  # per tensor, once, if it leaves its block
     engine: int  # per engine: its launch and the wait for it
     cpu_block: int  # per CPU block: the call
+    resident: Mask | None = None  # per node: it runs on the GPU, though in no engine
+
+    def on_gpu(self, offloaded: Mask) -> Mask:
+        return offloaded if self.resident is None else offloaded | self.resident
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ def copied(dag: Dag, offloaded: Mask) -> Mask:
 
 
 def predict(dag: Dag, grouping: Grouping, costs: Costs) -> int:
-    offloaded = grouping.offloaded
+    offloaded = costs.on_gpu(grouping.offloaded)
     return int(
         np.where(offloaded, costs.gpu, costs.cpu).sum()
         + costs.copy[copied(dag, offloaded)].sum()
@@ -115,7 +119,7 @@ def _flip(dag: Dag, offloaded: Mask, group: Ints, count: int, costs: Costs) -> t
     tensor, node = tensor[member[node]], node[member[node]]
     pairs, first, pins = np.unique(tensor * count + group[node], return_index=True, return_counts=True)
     tensor, moved = pairs // max(count, 1), np.where(offloaded[node[first]], -pins, pins)
-    on_gpu, on_host = (ends[tensor] for ends in _touches(dag, offloaded))
+    on_gpu, on_host = (ends[tensor] for ends in _touches(dag, costs.on_gpu(offloaded)))
     was = (on_gpu > 0) & (on_host > 0)
     now = (on_gpu + moved > 0) & (on_host - moved > 0)
     change = costs.copy[tensor] * (now.astype(np.int64) - was)
@@ -125,7 +129,7 @@ def _flip(dag: Dag, offloaded: Mask, group: Ints, count: int, costs: Costs) -> t
 def _best_devices(dag: Dag, marked: Mask, costs: Costs, extra: int) -> Mask:
     """The nodes to offload, if blocks themselves were free. The source side is the GPU."""
     network = Network()
-    vertex = np.full(dag.size, SINK)
+    vertex = np.where(costs.on_gpu(marked), SOURCE, SINK)
     vertex[marked] = network.vertices(int(marked.sum()))
     saving = costs.cpu - costs.gpu
     network.connect(SOURCE, vertex, np.maximum(saving, 0))
@@ -133,7 +137,7 @@ def _best_devices(dag: Dag, marked: Mask, costs: Costs, extra: int) -> Mask:
 
     price = costs.copy + costs.leave + extra
     tensor, node = _pins(dag)
-    on_gpu, on_host = _touches(dag, marked)
+    on_gpu, on_host = _touches(dag, costs.on_gpu(marked))
     anchored = on_host > 0
     # A tensor with two ends that can both move is a plain edge.
     pair = (on_gpu == 2) & ~anchored
@@ -151,4 +155,4 @@ def _best_devices(dag: Dag, marked: Mask, costs: Costs, extra: int) -> Mask:
     tensor, node = tensor[shared[tensor]], node[shared[tensor]]
     network.connect(vertex[node], entry[tensor], price[tensor])
     network.connect(way_out[tensor], vertex[node], price[tensor])
-    return network.source_side()[vertex]
+    return marked & network.source_side()[vertex]

@@ -1,0 +1,1 @@
+"""ONNX in, something runnable out. Nothing here knows of plans."""

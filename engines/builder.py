@@ -1,0 +1,135 @@
+"""Parses and builds with TensorRT. It runs in the worker, because TensorRT can abort its process."""
+
+from __future__ import annotations
+
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from partitioner.engines import flavour
+from partitioner.engines.request import Reply, Request
+
+TYPE_NAMES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "INT8": "int8",
+    "UINT8": "uint8",
+    "INT32": "int32",
+    "INT64": "int64",
+    "BOOL": "bool",
+}
+
+
+class _Refused(Exception):  # noqa: N818
+    def __init__(self, words: str, node: int = -1) -> None:
+        super().__init__(words)
+        self.node = node
+
+
+class Builder:
+    """One code path for TensorRT-RTX and classic TensorRT: networks are always strongly typed."""
+
+    def __init__(self, trt: Any, toolchain: flavour.Toolchain) -> None:
+        self._trt, self._toolchain = trt, toolchain
+        self._logger = flavour.logger(trt)
+        self._builder = trt.Builder(self._logger)
+
+    def __call__(self, request: Request, folder: Path, target: Path | None) -> Reply:
+        """`folder` holds the weights. The engine is written to `target`, if there is one."""
+        trt, started = self._trt, time.perf_counter()
+        self._logger.take()
+        network = self._builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        network.name = "block"  # unnamed networks are numbered, which changes the engine's bytes
+        parser = trt.OnnxParser(network, self._logger)  # it owns the weights until the build ends
+        try:
+            if not parser.parse(request.model, str(folder / "model.onnx")):
+                raise self._parser_error(parser)
+            inputs = [network.get_input(index) for index in range(network.num_inputs)]
+            _compare(request, inputs, [network.get_output(i) for i in range(network.num_outputs)])
+            shape_inputs = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
+            capturable = request.build and self._build(request, network, inputs, target)
+        except _Refused as refusal:
+            return Reply(str(refusal), refusal.node, seconds=time.perf_counter() - started)
+        return Reply("", -1, shape_inputs, capturable, seconds=time.perf_counter() - started)
+
+    def _parser_error(self, parser: Any) -> _Refused:
+        if not parser.num_errors:
+            return _Refused(self._first_error())
+        error = parser.get_error(0)
+        words = _plain(error.desc())
+        if words in ("", "false"):
+            words = f"TensorRT's parser refuses {error.node_operator()}"
+        return _Refused(words, error.node())
+
+    def _build(self, request: Request, network: Any, inputs: list[Any], target: Path | None) -> bool:
+        """Returns whether the engine can be captured in a CUDA graph."""
+        trt, config = self._trt, self._builder.create_builder_config()
+        if not request.tf32:
+            config.clear_flag(trt.BuilderFlag.TF32)
+        rtx = self._toolchain.flavour == "rtx"
+        if rtx and self._toolchain.target != flavour.PORTABLE:
+            config.num_compute_capabilities = 1
+            config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
+        if varying := [t for t in inputs if t.is_shape_tensor or -1 in tuple(t.shape)]:
+            profile = self._builder.create_optimization_profile()
+            for tensor in varying:
+                if tensor.is_shape_tensor:
+                    profile.set_shape_input(tensor.name, *request.values[tensor.name])
+                else:
+                    profile.set_shape(tensor.name, *request.shapes[tensor.name])
+            config.add_optimization_profile(profile)
+        if rtx:
+            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+        engine, capturable = self._builder.build_serialized_network(network, config), True
+        words = self._first_error()
+        if engine is None and rtx and "alloc" in words.lower():
+            config.clear_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+            engine, capturable = self._builder.build_serialized_network(network, config), False
+            words = self._first_error()
+        if engine is None:
+            raise _Refused(words)
+        if target is not None:
+            with target.open("wb") as file:
+                file.write(engine)
+        return capturable
+
+    def _first_error(self) -> str:
+        """Later messages are consequences; with no driver, they are unrelated CUDA errors."""
+        errors = self._logger.take()
+        return _plain(errors[0]) if errors else "TensorRT failed and gave no reason"
+
+
+def _compare(request: Request, inputs: list[Any], outputs: list[Any]) -> None:
+    """The parser changes types and shapes without a word, so check the network against the twin."""
+    names = [tensor.name for tensor in (*inputs, *outputs)]
+    if sorted(names) != sorted([*request.shapes, *(output.name for output in request.outputs)]):
+        raise _Refused(f"TensorRT's network has other inputs and outputs than the model: {names}")
+    for tensor in inputs:
+        if len(tensor.shape) != len(request.shapes[tensor.name][0]):
+            raise _Refused(f"TensorRT gives the input {tensor.name} another rank")
+        if tensor.is_shape_tensor and tensor.dtype.name not in ("INT32", "INT64"):
+            raise _Refused(f"{tensor.name} decides a size, and only integers can do so from outside an engine")
+        if tensor.is_shape_tensor and (tensor.name not in request.values or -1 in tuple(tensor.shape)):
+            raise _Refused(f"{tensor.name} decides a size, and no range is known for its values")
+    by_name = {tensor.name: tensor for tensor in outputs}
+    for wanted in request.outputs:
+        tensor = by_name[wanted.name]
+        if (dtype := TYPE_NAMES.get(tensor.dtype.name, tensor.dtype.name)) != wanted.dtype:
+            raise _Refused(f"TensorRT makes {wanted.name} {dtype}, and ONNX makes it {wanted.dtype}")
+        try:
+            shape = list(tensor.shape)
+        except ValueError:
+            raise _Refused(f"TensorRT cannot work out the rank of {wanted.name}") from None
+        if wanted.shape is not None and (
+            len(shape) != len(wanted.shape)
+            or any(own not in (-1, size) for own, size in zip(shape, wanted.shape, strict=True) if size is not None)
+        ):
+            raise _Refused(f"TensorRT gives {wanted.name} the shape {shape}, and ONNX gives it {wanted.shape}")
+
+
+def _plain(message: str) -> str:
+    """Without source positions, and without the CUDA error that a missing driver adds."""
+    message = message.split("[checkMacros.cpp")[0]
+    message = re.sub(r"\s*In \S+ at /\S+:\d+|^\[\w+\.cpp::\S+\] |^Assertion failed: ", "", message)
+    return " ".join(message.split())[:600]

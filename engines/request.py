@@ -1,0 +1,44 @@
+"""What the builder is asked, and what it answers."""
+
+from __future__ import annotations
+
+import msgspec
+
+Range = tuple[list[int], list[int], list[int]]  # min, opt, max
+
+
+def input_name(index: int) -> str:
+    """Engines name their tensors by position, so that equal blocks have equal engines."""
+    return f"input_{index}"
+
+
+def output_name(index: int) -> str:
+    return f"output_{index}"
+
+
+class Expected(msgspec.Struct, frozen=True):
+    """An output as ONNX defines it, to compare with what the parser makes of it."""
+
+    name: str
+    dtype: str  # NumPy's name
+    shape: list[int | None] | None  # at the opt shapes; None where that is not certain
+
+
+class Request(msgspec.Struct, frozen=True):
+    """Everything that decides the engine. The model names its large weights by their contents."""
+
+    model: bytes
+    shapes: dict[str, Range]
+    values: dict[str, Range]  # for the inputs that may turn out to be shape tensors
+    outputs: list[Expected]
+    build: bool  # False only parses
+    tf32: bool = True
+
+
+class Reply(msgspec.Struct, frozen=True):
+    error: str = ""  # empty if all went well
+    node: int = -1  # the index in the graph of the node that the parser blames
+    shape_inputs: list[str] = []
+    capturable: bool = False  # it allocates nothing while it runs, so a CUDA graph can hold it
+    transient: bool = False  # a crash or a timeout, which must not be remembered
+    seconds: float = 0

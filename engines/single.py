@@ -1,0 +1,72 @@
+"""One engine by itself, from arrays to arrays, in the way that a plain TensorRT program runs it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from partitioner.engines.runner import Loader, Shape
+from partitioner.kernels.memory import Memory
+
+
+class SingleEngine:
+    """For one thread. Copies go through pinned memory, and results are the caller's to keep."""
+
+    def __init__(self, loader: Loader, data: bytes, output_types: Sequence[np.dtype[Any]]) -> None:
+        self._device, self._types = loader.device, output_types
+        with self._device:
+            self._engine = engine = loader.load(data)
+            self._context = engine.context()
+            self._memory = memory = Memory(self._device)
+        names = [*engine.inputs, *engine.outputs]
+        self._pinned = {name: memory.buffer(pinned=True) for name in names}
+        self._bound = {name: self._pinned[name] if name in engine.on_host else memory.buffer() for name in names}
+        self._key: object = None
+        self._shapes: list[Shape | None] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self._device:
+            self._memory.close()
+            del self._context, self._engine
+
+    def run(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        device, engine, stream = self._device, self._engine, self._memory.stream
+        with device:
+            key: list[object] = []
+            for name, array in zip(engine.inputs, inputs, strict=True):
+                np.copyto(self._pinned[name].view(array.shape, array.dtype), array)
+                self._bound[name].reserve(array.nbytes)
+                if name not in engine.on_host and array.size:
+                    device.upload(self._bound[name].address, self._pinned[name].address, array.nbytes, stream)
+                key += [array.shape, name in engine.on_host and array.tobytes()]
+            if [*key, self._memory.epoch] != self._key:
+                self._prepare(inputs)
+                self._key = [*key, self._memory.epoch]
+            self._context.enqueue(stream)
+            results = []
+            for index, (name, dtype, shape) in enumerate(zip(engine.outputs, self._types, self._shapes, strict=True)):
+                results.append(self._pinned[name].view(self._context.reported_shape(index) if shape is None else shape, dtype))
+                if name not in engine.on_host and results[-1].size:
+                    device.download(self._pinned[name].address, self._bound[name].address, results[-1].nbytes, stream)
+            self._memory.synchronize()
+        return [result.copy() for result in results]
+
+    def _prepare(self, inputs: Sequence[NDArray[Any]]) -> None:
+        self._key, engine = None, self._engine
+        addresses = [self._bound[name].address for name in engine.inputs]
+        self._shapes, scratch = self._context.configure([array.shape for array in inputs], addresses)
+        outputs = [self._bound[name] for name in engine.outputs]
+        for buffer, dtype, shape in zip(outputs, self._types, self._shapes, strict=True):
+            buffer.reserve(0 if shape is None else math.prod(shape) * dtype.itemsize)
+        self._memory.scratch.reserve(scratch)
+        self._context.place(outputs, [shape is None for shape in self._shapes], self._memory.scratch)

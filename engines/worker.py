@@ -1,0 +1,106 @@
+"""The process in which TensorRT parses and builds, and the messages that it exchanges."""
+
+from __future__ import annotations
+
+import os
+import queue
+import struct
+import sys
+import threading
+from pathlib import Path
+from typing import IO, TypeVar
+
+import msgspec
+
+from partitioner.engines import flavour
+from partitioner.engines.builder import Builder
+from partitioner.engines.request import Reply, Request
+from partitioner.errors import DeviceError, PartitionerError
+from partitioner.kernels.device import gpu_info
+
+T = TypeVar("T")
+
+
+class Setup(msgspec.Struct, frozen=True):
+    flavour: str  # or "auto"
+    plugins: tuple[str, ...] = ()
+
+
+class Job(msgspec.Struct, frozen=True):
+    request: Request
+    folder: str
+    target: str | None
+
+
+class Answer(msgspec.Struct, frozen=True):
+    toolchain: flavour.Toolchain | None = None
+    gpu: str = ""  # verdicts depend on it: some plugins load only beside a GPU
+    reply: Reply | None = None
+    problem: str = ""  # the work as a whole cannot go on
+    errno: int = 0
+
+
+def send(stream: IO[bytes], message: msgspec.Struct) -> None:
+    data = msgspec.msgpack.encode(message)
+    stream.write(struct.pack("<Q", len(data)))
+    stream.write(data)
+    stream.flush()
+
+
+def receive(stream: IO[bytes], kind: type[T]) -> T | None:
+    """None once the other side has gone."""
+    if len(header := stream.read(8)) < 8:
+        return None
+    (size,) = struct.unpack("<Q", header)
+    data = stream.read(size)
+    return msgspec.msgpack.decode(data, type=kind) if len(data) == size else None
+
+
+def serve() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # the parser prints past its logger
+    jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
+    setup = receive(sys.stdin.buffer, Setup)
+    threading.Thread(target=_listen, args=(jobs,), daemon=True).start()
+    try:
+        builder, greeting = _start(setup or Setup("auto"))
+    except PartitionerError as error:
+        send(answers, Answer(problem=str(error)))
+        os._exit(1)
+    send(answers, greeting)
+    while True:
+        job = jobs.get()
+        try:
+            answer = Answer(reply=builder(job.request, Path(job.folder), Path(job.target) if job.target else None))
+        except OSError as error:
+            answer = Answer(problem=error.strerror or str(error), errno=error.errno or 5)
+        except (RuntimeError, ValueError, MemoryError) as error:
+            answer = Answer(reply=Reply(f"TensorRT raised {type(error).__name__}: {error}", transient=True))
+        send(answers, answer)
+
+
+def _listen(jobs: queue.SimpleQueue[Job]) -> None:
+    """The pipe closes however the parent ends, so no worker outlives it, even in mid-build."""
+    while (job := receive(sys.stdin.buffer, Job)) is not None:
+        jobs.put(job)
+    os._exit(0)
+
+
+def _start(setup: Setup) -> tuple[Builder, Answer]:
+    try:
+        gpu, absence = gpu_info(0), ""
+    except DeviceError as error:
+        gpu, absence = None, str(error)
+    chosen = setup.flavour
+    if chosen == "auto":
+        chosen = "classic" if gpu is not None and flavour.installed("classic") else "rtx"
+    trt = flavour.load(chosen)
+    if chosen == "classic" and gpu is None:
+        raise DeviceError(f"classic TensorRT needs a GPU to build, and {absence}; use --tensorrt rtx")
+    if chosen == "rtx" and setup.plugins:
+        raise DeviceError("plugin libraries need classic TensorRT; use --tensorrt classic")
+    flavour.load_plugins(trt, setup.plugins)
+    specific = gpu is not None and (chosen == "classic" or gpu.capability < 80)
+    target = f"sm_{gpu.capability}" if gpu is not None and specific else flavour.PORTABLE
+    toolchain = flavour.Toolchain(chosen, trt.__version__, target, flavour.this_platform())
+    return Builder(trt, toolchain), Answer(toolchain, gpu.name if gpu else "")

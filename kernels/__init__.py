@@ -1,0 +1,1 @@
+"""The device layer, and the CUDA kernels for operators that TensorRT lacks."""

@@ -1,0 +1,90 @@
+"""The small interface through which everything else uses a GPU. Handles and addresses are ints."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from partitioner.errors import DeviceError, OptionError
+
+BACKENDS = {"cuda-bindings": "partitioner.kernels.on_bindings", "pycuda": "partitioner.kernels.on_pycuda"}
+
+
+@dataclass(frozen=True)
+class GpuInfo:
+    index: int
+    name: str
+    capability: int  # 86 for 8.6
+    memory: int
+    driver: int  # the newest CUDA that it supports: 13000 for 13.0
+
+
+class Device(Protocol):
+    """A GPU's primary context, which TensorRT, torch and CuPy also use.
+
+    Every call but `close` belongs inside `with device:`, which makes the context current on this
+    thread. Failures raise `DeviceError`.
+    """
+
+    info: GpuInfo
+    has_graphs: bool
+
+    def __enter__(self) -> None: ...
+    def __exit__(self, *_: object) -> None: ...
+    def close(self) -> None: ...
+
+    def allocate(self, size: int) -> int: ...
+    def free(self, address: int) -> None: ...
+    def allocate_pinned(self, size: int) -> int: ...
+    def free_pinned(self, address: int) -> None: ...
+    def free_memory(self) -> int: ...
+
+    def upload(self, target: int, source: int, size: int, stream: int) -> None: ...
+    def download(self, target: int, source: int, size: int, stream: int) -> None: ...
+    def copy(self, target: int, source: int, size: int, stream: int) -> None: ...
+
+    def create_stream(self) -> int: ...
+    def destroy_stream(self, stream: int) -> None: ...
+    def synchronize(self, stream: int) -> None: ...
+    def follow(self, stream: int, other: int) -> None:
+        """Order later work on `stream` after the work now on `other`, which may be foreign."""
+
+    def create_event(self) -> int: ...
+    def destroy_event(self, event: int) -> None: ...
+    def record(self, event: int, stream: int) -> None: ...
+    def wait(self, event: int) -> None: ...
+
+    def load_module(self, image: bytes) -> int: ...
+    def unload_module(self, module: int) -> None: ...
+    def function(self, module: int, name: str) -> int: ...
+    def launch(self, function: int, blocks: int, threads: int, arguments: Sequence[np.generic], stream: int) -> None: ...
+
+    def begin_capture(self, stream: int) -> None: ...
+    def end_capture(self, stream: int) -> int:
+        """Ends the capture even if it raises."""
+
+    def launch_graph(self, graph: int, stream: int) -> None: ...
+    def destroy_graph(self, graph: int) -> None: ...
+
+
+def open_device(index: int, backend: str = "cuda-bindings") -> Device:
+    if backend not in BACKENDS:
+        raise OptionError(f"backend is {backend!r}; choose from {', '.join(BACKENDS)}")
+    try:
+        module = importlib.import_module(BACKENDS[backend])
+    except ImportError as error:
+        raise DeviceError(f"{backend} cannot be imported ({error})") from error
+    return module.open_device(index)  # type: ignore[no-any-return]
+
+
+def gpu_info(index: int) -> GpuInfo:
+    """Without creating a context."""
+    try:
+        from partitioner.kernels.on_bindings import describe
+    except ImportError as error:
+        raise DeviceError(f"cuda-bindings cannot be imported ({error})") from error
+    return describe(index)

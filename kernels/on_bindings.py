@@ -1,0 +1,151 @@
+"""The device interface on cuda-bindings' driver API."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from partitioner.errors import DeviceError
+from partitioner.kernels.device import GpuInfo
+
+
+def _checked(result: tuple[Any, ...], doing: str) -> Any:
+    """Every call returns its status first."""
+    if result[0]:
+        raise DeviceError(f"CUDA failed {doing} ({result[0].name})")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+def describe(index: int) -> GpuInfo:
+    try:
+        status = driver.cuInit(0)[0]
+    except Exception as error:  # the kind depends on the version of cuda-bindings
+        raise DeviceError("no NVIDIA driver is installed") from error
+    if status:
+        raise DeviceError(f"no GPU is usable ({status.name})")
+    count = _checked(driver.cuDeviceGetCount(), "to count the GPUs")
+    if not 0 <= index < count:
+        raise DeviceError(f"there is no GPU {index}: this process sees {count}")
+    doing = "to describe the GPU"
+    handle, names = _checked(driver.cuDeviceGet(index), doing), driver.CUdevice_attribute
+    major = _checked(driver.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle), doing)
+    minor = _checked(driver.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle), doing)
+    return GpuInfo(
+        index,
+        _checked(driver.cuDeviceGetName(256, handle), doing).split(b"\0")[0].decode(),
+        10 * major + minor,
+        int(_checked(driver.cuDeviceTotalMem(handle), doing)),
+        int(_checked(driver.cuDriverGetVersion(), doing)),
+    )
+
+
+class BindingsDevice:
+    has_graphs = True
+
+    def __init__(self, index: int) -> None:
+        self.info = describe(index)
+        self._handle = _checked(driver.cuDeviceGet(index), "to find the GPU")
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(self._handle), "to open the GPU")
+
+    def __enter__(self) -> None:
+        _checked(driver.cuCtxPushCurrent(self._context), "to enter the context")
+
+    def __exit__(self, *_: object) -> None:
+        driver.cuCtxPopCurrent()
+
+    def close(self) -> None:
+        driver.cuDevicePrimaryCtxRelease(self._handle)
+
+    def allocate(self, size: int) -> int:
+        return int(_checked(driver.cuMemAlloc(size), f"to allocate {size:,} bytes of GPU memory"))
+
+    def free(self, address: int) -> None:
+        _checked(driver.cuMemFree(address), "to free GPU memory")
+
+    def allocate_pinned(self, size: int) -> int:
+        return int(_checked(driver.cuMemHostAlloc(size, 0), f"to allocate {size:,} bytes of pinned memory"))
+
+    def free_pinned(self, address: int) -> None:
+        _checked(driver.cuMemFreeHost(address), "to free pinned memory")
+
+    def free_memory(self) -> int:
+        return int(_checked(driver.cuMemGetInfo(), "to measure memory")[0])
+
+    def upload(self, target: int, source: int, size: int, stream: int) -> None:
+        _checked(driver.cuMemcpyHtoDAsync(target, source, size, stream), "to copy to the GPU")
+
+    def download(self, target: int, source: int, size: int, stream: int) -> None:
+        _checked(driver.cuMemcpyDtoHAsync(target, source, size, stream), "to copy from the GPU")
+
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        _checked(driver.cuMemcpyDtoDAsync(target, source, size, stream), "to copy on the GPU")
+
+    def create_stream(self) -> int:
+        flags = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        return int(_checked(driver.cuStreamCreate(flags), "to create a stream"))
+
+    def destroy_stream(self, stream: int) -> None:
+        _checked(driver.cuStreamDestroy(stream), "to destroy a stream")
+
+    def synchronize(self, stream: int) -> None:
+        _checked(driver.cuStreamSynchronize(stream), "while running")
+
+    def follow(self, stream: int, other: int) -> None:
+        event = self.create_event()
+        try:
+            self.record(event, other)
+            _checked(driver.cuStreamWaitEvent(stream, event, 0), "to order two streams")
+        finally:
+            self.destroy_event(event)  # CUDA keeps it until the wait is over
+
+    def create_event(self) -> int:
+        flags = int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        return int(_checked(driver.cuEventCreate(flags), "to create an event"))
+
+    def destroy_event(self, event: int) -> None:
+        _checked(driver.cuEventDestroy(event), "to destroy an event")
+
+    def record(self, event: int, stream: int) -> None:
+        _checked(driver.cuEventRecord(event, stream), "to record an event")
+
+    def wait(self, event: int) -> None:
+        _checked(driver.cuEventSynchronize(event), "while running")
+
+    def load_module(self, image: bytes) -> int:
+        return int(_checked(driver.cuModuleLoadData(image), "to load the kernels"))
+
+    def unload_module(self, module: int) -> None:
+        _checked(driver.cuModuleUnload(module), "to unload the kernels")
+
+    def function(self, module: int, name: str) -> int:
+        return int(_checked(driver.cuModuleGetFunction(module, name.encode()), f"to find the kernel {name}"))
+
+    def launch(self, function: int, blocks: int, threads: int, arguments: Sequence[np.generic], stream: int) -> None:
+        values = [np.array(argument) for argument in arguments]
+        pointers = np.array([value.ctypes.data for value in values], np.uint64)
+        result = driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers.ctypes.data, 0)
+        _checked(result, "to launch a kernel")
+
+    def begin_capture(self, stream: int) -> None:
+        # Thread-local, so that other threads may allocate and synchronise meanwhile.
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        _checked(driver.cuStreamBeginCapture(stream, mode), "to begin a capture")
+
+    def end_capture(self, stream: int) -> int:
+        graph = _checked(driver.cuStreamEndCapture(stream), "to capture a graph")
+        try:
+            return int(_checked(driver.cuGraphInstantiate(graph, 0), "to instantiate a graph"))
+        finally:
+            driver.cuGraphDestroy(graph)
+
+    def launch_graph(self, graph: int, stream: int) -> None:
+        _checked(driver.cuGraphLaunch(graph, stream), "to launch a graph")
+
+    def destroy_graph(self, graph: int) -> None:
+        _checked(driver.cuGraphExecDestroy(graph), "to destroy a graph")
+
+
+open_device = BindingsDevice

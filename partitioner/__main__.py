@@ -1,0 +1,3 @@
+from partitioner.cli.main import main
+
+main()

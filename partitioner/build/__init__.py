@@ -1,0 +1,1 @@
+"""Planning and building, from a model to a bundle."""

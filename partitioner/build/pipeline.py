@@ -1,0 +1,100 @@
+"""`plan` and `build`."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from partitioner.build.advice import advise
+from partitioner.build.describe import describe
+from partitioner.build.engines import EngineBuilder
+from partitioner.build.job import Job, prepare
+from partitioner.build.numbers import dequantization_note, number_checker
+from partitioner.build.progress import log
+from partitioner.build.service import Service
+from partitioner.bundle.format import Plan, all_blocks
+from partitioner.bundle.reader import MODELS, external_locations
+from partitioner.bundle.writer import not_a_bundle, seal, staged
+from partitioner.engines.cpu import OrtError, OrtModel, Settings
+from partitioner.errors import BundleError
+from partitioner.model.load import Source
+from partitioner.planning.blocks import every_block
+from partitioner.planning.options import Options, PathLike, libraries
+from partitioner.planning.partition import Partition
+from partitioner.planning.shapes.observe import not_runnable
+
+
+def plan(model: Source, **options: Any) -> Plan:
+    """Decide where each node would run, without building the engines.
+
+    `model` is a path or an `onnx.ModelProto`. The keywords mirror the flags of `partitioner plan`.
+    A build can still move a node to the CPU, if TensorRT fails on it among its neighbours.
+    """
+    settings = Options.of(options)
+    try:
+        with (
+            _collector_paused(),
+            tempfile.TemporaryDirectory(prefix="partitioner-") as folder,
+            Service(settings, Path(folder)) as service,
+        ):
+            job = prepare(model, settings, service)
+            log.info("Asking %s about each node", service.toolchain)
+            partition = job.planner()
+            result = describe(job, partition, None)
+            result.advice = advise(job, partition)
+            return result
+    except OSError as error:
+        raise BundleError(f"cannot write to {tempfile.gettempdir()}: {error.strerror}; free some space, or set TMPDIR") from error
+
+
+def build(model: Source, output: PathLike, **options: Any) -> Plan:
+    """Partition the model, build its engines, and write the bundle to the folder `output`.
+
+    An earlier bundle there is replaced in one step, and only if the build succeeds.
+    """
+    settings = Options.of(options)
+    with _collector_paused(), staged(output, not_a_bundle) as folder, Service(settings, folder) as service:
+        job = prepare(model, settings, service)
+        log.info("Asking %s about each node", service.toolchain)
+        if settings.dequantize:
+            job.model.notes.append(dequantization_note(job))
+        with number_checker(job) as check:
+            partition, outcomes = EngineBuilder(job, check)()
+        result = describe(job, partition, outcomes)
+        log.info("Writing the bundle")
+        weights = _write_models(job, partition, result)
+        result.advice = advise(job, partition)
+        seal(folder, result, weights)
+    return result
+
+
+def _write_models(job: Job, partition: Partition, result: Plan) -> set[str]:
+    """Each is loaded once, so that a bundle that cannot run is never written. Returns its weights."""
+    weights, folder = set(), job.service.folder
+    settings = Settings(libraries(job.options.custom_op_libraries), optimise=False, threads=1)
+    for block, entry in zip(every_block(partition.blocks), all_blocks(result.blocks), strict=True):
+        if entry.model is not None:
+            twin = job.twin(block)[0]
+            (folder / entry.model).write_bytes(twin.SerializeToString())
+            weights.update(f"{MODELS}/{location}" for location in external_locations(twin))
+            try:
+                OrtModel(folder / entry.model, settings)
+            except OrtError as error:
+                raise not_runnable(error) from error
+    return weights
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Each collection walks the whole graph, which makes large models take more than linear time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,125 @@
+"""Answers requests from the cache where it can, and from a TensorRT worker where it must."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import threading
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from partitioner.bundle.cache import Cache
+from partitioner.bundle.reader import ENGINES, MODELS, sha256
+from partitioner.engines import builder
+from partitioner.engines.flavour import Toolchain
+from partitioner.engines.pool import Pool
+from partitioner.engines.request import Reply, Request
+from partitioner.engines.worker import Setup
+from partitioner.model.weights import FOLDER as WEIGHTS
+from partitioner.planning.options import Options, libraries
+
+_WEIGHT_NAME = re.compile(rf"{WEIGHTS}/[0-9a-f]{{64}}".encode())
+_PASSING_TROUBLE = re.compile(r"(?i)out ?of ?memory|bad_alloc|cuda ?error|insufficient")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reply: Reply
+    engine: str  # its path inside the bundle
+    cached: bool
+
+
+class Service:
+    """Works in `folder`, which is laid out as a bundle. May be called from many threads."""
+
+    def __init__(self, options: Options, folder: Path) -> None:
+        self.folder, self._plugins = folder, libraries(options.plugin_libraries)
+        self._cache = None if options.no_cache else Cache(options.cache_dir)
+        self._outcomes: dict[str, Outcome] = {}
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        (folder / ENGINES).mkdir(exist_ok=True)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._pool = Pool(Setup(options.tensorrt, self._plugins), options.jobs or min(cores, 8), options.build_timeout)
+        self._chose_jobs = options.jobs is not None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        if self._cache is not None:
+            self._cache.trim()
+
+    def stop(self) -> None:
+        self._pool.close()
+
+    @property
+    def toolchain(self) -> Toolchain:
+        toolchain = self._pool.greeting.toolchain
+        assert toolchain is not None
+        return toolchain
+
+    @property
+    def has_gpu(self) -> bool:
+        return bool(self._pool.greeting.gpu)
+
+    @property
+    def jobs(self) -> int:
+        """Classic TensorRT times its kernels on the GPU, and builds that share it would mislead each other."""
+        return self._pool.jobs if self._chose_jobs or self.toolchain.flavour == "rtx" else 1
+
+    def probe(self, request: Request) -> Reply:
+        """No engine is kept."""
+        key = self._key(request)
+        if self._cache is not None and (record := self._cache.get("verdict", key)) is not None:
+            return msgspec.msgpack.decode(record, type=Reply)
+        reply = self._ask(request, None)
+        if self._cache is not None and _lasting(reply):
+            self._cache.put("verdict", key, msgspec.msgpack.encode(reply))
+        return reply
+
+    def build(self, request: Request) -> Outcome:
+        """Equal requests are built once, and share a file."""
+        key = self._key(request)
+        with self._locks[key]:
+            if key not in self._outcomes:
+                self._outcomes[key] = self._build(request, key)
+            return self._outcomes[key]
+
+    def _build(self, request: Request, key: str) -> Outcome:
+        name = f"{ENGINES}/{key[:24]}.engine"
+        path = self.folder / name
+        with path.open("wb") as file:
+            record = None if self._cache is None else self._cache.get("engine", key, file)
+        if record is not None:
+            return Outcome(msgspec.msgpack.decode(record, type=Reply), name, cached=True)
+        reply = self._ask(request, path)
+        if self._cache is not None and _lasting(reply) and path.stat().st_size <= self._cache.limit:
+            with path.open("rb") as file:
+                self._cache.put("engine", key, msgspec.msgpack.encode(reply), None if reply.error else file)
+        return Outcome(reply, name, cached=False)
+
+    def _ask(self, request: Request, target: Path | None) -> Reply:
+        models = self.folder / MODELS
+        weights = {models / name.decode() for name in _WEIGHT_NAME.findall(request.model)}
+        size = sum(path.stat().st_size for path in weights if path.exists())
+        return self._pool.ask(request, models, target, len(request.model) + size)
+
+    def _key(self, request: Request) -> str:
+        return hashlib.sha256(self._circumstances + msgspec.msgpack.encode(request)).hexdigest()
+
+    @cached_property
+    def _circumstances(self) -> bytes:
+        """All else that decides an answer. The builder's own code stands for its settings."""
+        files = [builder.__file__, *self._plugins]
+        return msgspec.msgpack.encode([self._pool.greeting, [sha256(Path(file)) for file in files]])
+
+
+def _lasting(reply: Reply) -> bool:
+    return not reply.transient and not _PASSING_TROUBLE.search(reply.error)

@@ -1,0 +1,122 @@
+"""A store of checksummed entries that several processes may share.
+
+An entry is one file: a checksum, a small record, and a payload. It appears by an atomic rename, and
+one that does not match its checksum counts as absent. The cache never fails the work that uses it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import secrets
+import struct
+import time
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import platformdirs
+
+from partitioner.errors import OptionError, PartitionerWarning
+from partitioner.planning.options import PathLike
+
+FOLDER_VARIABLE, LIMIT_VARIABLE = "PARTITIONER_CACHE_DIR", "PARTITIONER_CACHE_MB"
+
+_DEFAULT_MB = 10_240
+_NAME = re.compile(r"(?P<kind>[a-z]+)-[0-9a-f]{64}(?P<partial>\.[0-9a-f]{8}\.partial)?")
+_ABANDONED_SECONDS = 3600
+_CHUNK = 4 << 20
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    kind: str
+    size: int
+    used: float
+    partial: bool
+
+
+class Cache:
+    def __init__(self, folder: PathLike | None = None) -> None:
+        chosen = folder or os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_dir("partitioner")
+        self.folder = Path(chosen).expanduser().absolute()
+        megabytes = os.environ.get(LIMIT_VARIABLE, str(_DEFAULT_MB))
+        if not megabytes.isdecimal():
+            raise OptionError(f"{LIMIT_VARIABLE} is {megabytes!r}; set it to a whole number of MiB")
+        self.limit = int(megabytes) << 20
+        self._warned = False
+
+    def get(self, kind: str, key: str, payload: IO[bytes] | None = None) -> bytes | None:
+        """The entry's record. Its payload is written to `payload`, and is valid only with a record."""
+        path = self.folder / f"{kind}-{key}"
+        try:
+            file = path.open("rb")
+        except OSError:
+            return None
+        with file:
+            stored, header = file.read(32), file.read(4)
+            if len(header) < 4:
+                return None
+            record = file.read(min(struct.unpack("<I", header)[0], os.fstat(file.fileno()).st_size))
+            digest = hashlib.sha256(key.encode() + header + record)
+            while chunk := file.read(_CHUNK):
+                digest.update(chunk)
+                if payload is not None:
+                    payload.write(chunk)
+        if digest.digest() != stored:
+            return None
+        with contextlib.suppress(OSError):
+            path.touch()
+        return record
+
+    def put(self, kind: str, key: str, record: bytes, payload: IO[bytes] | None = None) -> None:
+        partial = self.folder / f"{kind}-{key}.{secrets.token_hex(4)}.partial"
+        head = struct.pack("<I", len(record)) + record
+        digest = hashlib.sha256(key.encode() + head)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.write(bytes(32) + head)
+                while payload is not None and (chunk := payload.read(_CHUNK)):
+                    digest.update(chunk)
+                    file.write(chunk)
+                file.seek(0)
+                file.write(digest.digest())
+            partial.replace(self.folder / f"{kind}-{key}")
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                words = f"cannot write to the cache {self.folder}: {error.strerror}; set --cache-dir or {FOLDER_VARIABLE}"
+                warnings.warn(words, PartitionerWarning, stacklevel=2)
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+    def entries(self) -> list[Entry]:
+        """The most recently used first. Files that are not ours are never listed or deleted."""
+        found = []
+        with contextlib.suppress(OSError):
+            for path in self.folder.iterdir():
+                if match := _NAME.fullmatch(path.name):
+                    with contextlib.suppress(OSError):  # another process may be trimming
+                        status = path.stat()
+                        found.append(Entry(path, match["kind"], status.st_size, status.st_mtime, bool(match["partial"])))
+        return sorted(found, key=lambda entry: -entry.used)
+
+    def trim(self, limit: int | None = None) -> int:
+        """Keep the most recently used entries that fit the limit. Returns the bytes freed."""
+        room, freed = self.limit if limit is None else limit, 0
+        for entry in self.entries():
+            if entry.partial and time.time() - entry.used < _ABANDONED_SECONDS:
+                continue
+            if not entry.partial and entry.size <= room and limit != 0:
+                room -= entry.size
+                continue
+            with contextlib.suppress(OSError):
+                entry.path.unlink()
+                freed += entry.size
+        return freed

@@ -1,0 +1,113 @@
+"""The plan: the contents of `plan.json`. Fields may be added; none may change its meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import msgspec
+
+from partitioner.engines.flavour import Toolchain
+from partitioner.engines.request import Range
+from partitioner.model.signature import Signature
+
+FORMAT = 1
+
+
+class Branch(msgspec.Struct):
+    blocks: list[Block]
+    outputs: list[str]  # one per output of the block
+
+
+class Block(msgspec.Struct, kw_only=True):
+    id: str
+    device: Literal["tensorrt", "cuda", "cpu"]
+    nodes: list[str]
+    inputs: list[str]
+    outputs: list[str]
+    engine: str | None = None
+    model: str | None = None  # a CPU block's ONNX model, or a GPU block's twin
+    ranges: dict[str, Range] = {}
+    value_ranges: dict[str, Range] = {}
+    range_basis: dict[str, Literal["proven", "sampled"]] = {}
+    shape_inputs: list[str] = []  # the engine reads their values on the host
+    capturable: bool = False
+    ops: list[str] = []  # one per node
+    copied_nodes: list[str] = []  # repeated here, and listed in the `nodes` of another block
+    float32_nodes: dict[str, str] = {}  # under fp16: why each was not halved
+    flops: int = 0
+    kernel: dict[str, Any] | None = None
+    condition: str | None = None
+    branches: list[Branch] = []  # then and else, of an If that the host decides
+
+
+class Fallback(msgspec.Struct):
+    node: str
+    op: str
+    reason: str
+    detail: str
+
+
+class Tensor(msgspec.Struct):
+    type: str
+    shape: list[int] | None  # at the opt shapes
+    bytes: int
+
+
+class Advice(msgspec.Struct):
+    text: str
+    engines: int
+    predicted_gain_us: float
+
+
+class Summary(msgspec.Struct, kw_only=True):
+    engines: int
+    engine_lower_bound: int
+    gpu_flop_share: float
+    transfer_bytes: int  # between the host and the GPU, per call at the opt shapes
+    cache_hits: int
+    transfers: int
+    boundary_bytes: int  # passed from one block to another
+    predicted_latency_us: float
+    predicted_cpu_latency_us: float
+
+
+class Settings(msgspec.Struct, kw_only=True):
+    strategy: str
+    precision: str
+    dequantize: bool
+    tf32: bool
+    device_profile: str
+
+
+class Plan(msgspec.Struct, kw_only=True):
+    """Where each node of a model runs, and why. Blocks are in an order in which they can run."""
+
+    format: int
+    producer: str
+    blocks: list[Block]
+    fallbacks: list[Fallback]
+    summary: Summary
+    signature: Signature
+    input_ranges: dict[str, Range]
+    tensors: dict[str, Tensor]  # every one on the edge of a block
+    origins: dict[str, str]  # the user's node behind each inlined or lowered one
+    lower_bound_path: list[str]
+    settings: Settings
+    toolchain: Toolchain
+    advice: list[Advice] = []
+    notes: list[str] = []
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self), indent=1).decode()
+
+    def to_dict(self) -> dict[str, Any]:
+        return msgspec.json.decode(msgspec.json.encode(self), type=dict[str, Any])
+
+
+def all_blocks(blocks: Iterable[Block]) -> Iterator[Block]:
+    """The blocks, each followed by those in its branches."""
+    for block in blocks:
+        yield block
+        for branch in block.branches:
+            yield from all_blocks(branch.blocks)

@@ -1,0 +1,144 @@
+"""Opens a bundle, and refuses one that is damaged, too new, or points outside its folder."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PureWindowsPath
+
+import msgspec
+import onnx
+from google.protobuf.message import DecodeError
+
+from partitioner.bundle.format import FORMAT, Block, Plan, all_blocks
+from partitioner.bundle.wiring import wiring_problem
+from partitioner.errors import BundleError
+from partitioner.model.protos import tensors_in
+from partitioner.planning.options import PathLike
+
+PLAN, CHECKSUMS, MODELS, ENGINES = "plan.json", "SHA256SUMS", "models", "engines"
+
+_REMEDY = "copy the bundle again, or build it again"
+
+
+class Bundle:
+    """The plan and the ONNX models are read at once, so replacing the folder cannot mix two bundles."""
+
+    def __init__(self, path: PathLike, *, check_engines: bool = True) -> None:
+        self.path = Path(path).expanduser().resolve()
+        if not (self.path / PLAN).is_file():
+            raise BundleError(self._not_a_bundle(path))
+        text = self._read(PLAN)
+        self.plan = self._decode(text)
+        blocks = list(all_blocks(self.plan.blocks))
+        for name in (name for block in blocks for name in (block.model, block.engine) if name is not None):
+            self._inside(name)
+        self.checksums = self._read_checksums()
+        self._check(PLAN, hashlib.sha256(text).hexdigest())
+        if problem := wiring_problem(self.plan):
+            raise BundleError(f"{self.path / PLAN} is inconsistent: {problem}; {_REMEDY}")
+        self._models = {block.model: self._verified(block.model) for block in blocks if block.model}
+        self.weights = sorted({name for model in self._models for name in self._weights_of(model)})
+        engines = {block.engine for block in blocks if block.engine and check_engines}
+        self._check_files([*self.weights, *sorted(engines)])
+
+    def model(self, block: Block) -> bytes:
+        """Its external weights lie relative to `folder(block)`."""
+        return self._models[block.model or ""]
+
+    def folder(self, block: Block) -> Path:
+        return (self.path / (block.model or "")).parent
+
+    def engine(self, block: Block) -> bytes:
+        return self._verified(block.engine or "")
+
+    def _not_a_bundle(self, given: PathLike) -> str:
+        if not self.path.exists():
+            return f"{given} does not exist; make it with `partitioner build MODEL -o {given}`"
+        if self.path.is_file():
+            return f"{given} is a file, and a bundle is a folder; make one with `partitioner build`"
+        return f"{given} is not a bundle: it has no {PLAN}; name a folder that `partitioner build` made"
+
+    def _decode(self, text: bytes) -> Plan:
+        try:
+            version = msgspec.json.decode(text, type=_Header).format
+            if version > FORMAT:
+                raise BundleError(
+                    f"{self.path / PLAN} has format {version}, which is newer than the format "
+                    f"{FORMAT} that this partitioner reads; upgrade the partitioner"
+                )
+            return msgspec.json.decode(text, type=Plan)
+        except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+            raise BundleError(f"{self.path / PLAN} is damaged ({error}); {_REMEDY}") from error
+
+    def _inside(self, name: str) -> Path:
+        odd = not name or "\0" in name or PureWindowsPath(name).anchor
+        try:
+            if not odd and (path := (self.path / name).resolve()).is_relative_to(self.path):
+                return path
+        except (OSError, RuntimeError):
+            pass
+        raise BundleError(f"{self.path} refers to {name!r}, which is outside its folder; {_REMEDY}")
+
+    def _read(self, name: str) -> bytes:
+        try:
+            return self._inside(name).read_bytes()
+        except OSError as error:
+            raise self._unreadable(name, error) from error
+
+    def _unreadable(self, name: str, error: OSError) -> BundleError:
+        return BundleError(f"cannot read {self.path / name}: {error.strerror}; {_REMEDY}")
+
+    def _read_checksums(self) -> dict[str, str]:
+        lines = self._read(CHECKSUMS).decode(errors="replace").splitlines()
+        matches = [re.fullmatch(r"([0-9a-f]{64}) [ *](.+)", line) for line in lines]
+        if not matches or None in matches:
+            raise BundleError(f"{self.path / CHECKSUMS} is damaged; {_REMEDY}")
+        return {match[2]: match[1] for match in matches if match}
+
+    def _check(self, name: str, digest: str) -> None:
+        if name not in self.checksums:
+            raise BundleError(f"{self.path / CHECKSUMS} is damaged: it does not list {name}; {_REMEDY}")
+        if digest != self.checksums[name]:
+            remedy = "run `partitioner rebuild` on the bundle" if name.startswith(ENGINES) else _REMEDY
+            raise BundleError(f"{self.path / name} is damaged: it does not match {CHECKSUMS}; {remedy}")
+
+    def _verified(self, name: str) -> bytes:
+        data = self._read(name)
+        self._check(name, hashlib.sha256(data).hexdigest())
+        return data
+
+    def _check_files(self, names: Iterable[str]) -> None:
+        def check(name: str) -> None:
+            try:
+                self._check(name, sha256(self._inside(name)))
+            except OSError as error:
+                raise self._unreadable(name, error) from error
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(check, names))
+
+    def _weights_of(self, model: str) -> list[str]:
+        try:
+            locations = external_locations(onnx.ModelProto.FromString(self._models[model]))
+        except DecodeError as error:
+            raise BundleError(f"{self.path / model} is not an ONNX model; {_REMEDY}") from error
+        names = [(Path(model).parent / location).as_posix() for location in locations]
+        for name in names:
+            self._inside(name)
+        return names
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+def external_locations(model: onnx.ModelProto) -> list[str]:
+    return [entry.value for tensor in tensors_in(model) for entry in tensor.external_data if entry.key == "location"]
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

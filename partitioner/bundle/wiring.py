@@ -1,0 +1,58 @@
+"""Checks that a plan read from disk can run, so that the runtime need not."""
+
+from __future__ import annotations
+
+from partitioner.bundle.format import Block, Plan, all_blocks
+from partitioner.engines.flavour import MODULES
+from partitioner.model.kinds import parse_type
+
+
+def wiring_problem(plan: Plan) -> str | None:
+    ids = [block.id for block in all_blocks(plan.blocks)]
+    if plan.format < 1 or plan.toolchain.flavour not in MODULES:
+        return "its format or its TensorRT flavour is unknown"
+    if len(set(ids)) != len(ids):
+        return "two blocks have the same id"
+    inputs = {port.name for port in plan.signature.inputs}
+    return _scope_problem(plan, plan.blocks, inputs, [port.name for port in plan.signature.outputs])
+
+
+def _scope_problem(plan: Plan, blocks: list[Block], outer: set[str], outputs: list[str]) -> str | None:
+    available = set(outer)
+    for block in blocks:
+        if missing := [name for name in block.inputs if name not in available]:
+            return f"block {block.id} reads {missing[0]!r} before it is written"
+        if problem := _block_problem(plan, block):
+            return f"block {block.id} {problem}"
+        for branch in block.branches:
+            if problem := _scope_problem(plan, branch.blocks, set(block.inputs), branch.outputs):
+                return problem
+        if twice := available.intersection(block.outputs):
+            return f"{min(twice)!r} is written twice"
+        available.update(block.outputs)
+    if missing := [name for name in outputs if name not in available]:
+        return f"nothing writes the output {missing[0]!r}"
+    return None
+
+
+def _block_problem(plan: Plan, block: Block) -> str | None:
+    edges = [*block.inputs, *block.outputs]
+    if any(name not in plan.tensors for name in edges) or len(block.ops) != len(block.nodes):
+        return "has a tensor or a node that the plan does not describe"
+    if block.branches:
+        sizes = [len(branch.outputs) for branch in block.branches]
+        fits = sizes == [len(block.outputs)] * 2 and block.condition in block.inputs
+        return None if fits and block.device == "cpu" else "has branches that do not fit it"
+    if block.model is None or (block.device == "tensorrt") != (block.engine is not None):
+        return "lacks its model or its engine"
+    if (block.device == "cuda") != (block.kernel is not None):
+        return "lacks its kernel"
+    if block.device == "cpu":
+        return None
+    if not all(parse_type(plan.tensors[name].type).dtype for name in edges):
+        return "has something other than a tensor on its edge"
+    if set(block.ranges) != set(block.inputs) or not set(block.shape_inputs) <= set(block.value_ranges) <= set(block.inputs):
+        return "lacks the range of an input"
+    if any(len(set(map(len, span))) != 1 for span in (*block.ranges.values(), *block.value_ranges.values())):
+        return "has a malformed range"
+    return None

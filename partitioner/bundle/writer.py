@@ -1,0 +1,124 @@
+"""Writes a folder beside its destination and swaps it in, so that it never half-exists."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import os
+import re
+import secrets
+import shutil
+import socket
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import psutil
+
+from partitioner.bundle.format import Plan, all_blocks
+from partitioner.bundle.reader import CHECKSUMS, ENGINES, MODELS, PLAN, sha256
+from partitioner.errors import BundleError
+from partitioner.model.weights import FOLDER as WEIGHTS
+from partitioner.planning.options import PathLike
+
+_OURS = re.compile(
+    rf"{PLAN}|{CHECKSUMS}|{MODELS}(/b\d+\.onnx|/{WEIGHTS}(/[0-9a-f]{{64}})?)?|{ENGINES}(/[0-9a-f]+\.engine)?"
+)
+_HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def not_a_bundle(folder: Path) -> str | None:
+    """Why this folder must not be replaced by a bundle, if it must not."""
+    for path in folder.rglob("*"):
+        if not _OURS.fullmatch(name := path.relative_to(folder).as_posix()):
+            return f"it holds {name}, which is no part of a bundle"
+    if (folder / CHECKSUMS).exists() and (folder / PLAN).exists():
+        return None
+    return None if (folder / MODELS / WEIGHTS).exists() else "it is not a bundle"
+
+
+@contextlib.contextmanager
+def staged(destination: PathLike, objection: Callable[[Path], str | None]) -> Iterator[Path]:
+    """An empty folder that replaces `destination` if the body succeeds.
+
+    `objection` is asked about a destination that is not empty, both before and after the body.
+    """
+    target = Path(destination).expanduser().resolve()
+    staging = target.with_name(f".{target.name or 'root'}.{_HOST}-{os.getpid()}-{secrets.token_hex(4)}.partial") if target.name else target
+    try:
+        _check_replaceable(target, objection)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _sweep(target)
+        staging.mkdir()
+        try:
+            yield staging
+            _check_replaceable(target, objection)
+            _swap(staging, target)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+    except OSError as error:
+        remedy = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "check the path"
+        raise BundleError(
+            f"cannot write {target}: {error.strerror or error}; {remedy} and try again (whatever was there is unchanged)"
+        ) from error
+
+
+def seal(folder: Path, plan: Plan, weights: Iterable[str]) -> None:
+    """Write the plan and the checksums, and delete every file that the plan does not use."""
+    (folder / PLAN).write_bytes(plan.to_json().encode() + b"\n")
+    sums = {name: name.rpartition("/")[2] for name in weights}  # each is named for its checksum
+    files = {name for block in all_blocks(plan.blocks) for name in (block.model, block.engine) if name}
+    sums.update((name, sha256(folder / name)) for name in {PLAN, *files})
+    for path in list(folder.rglob("*")):
+        if path.is_file() and path.relative_to(folder).as_posix() not in sums:
+            path.unlink()
+    (folder / CHECKSUMS).write_bytes("".join(f"{sums[name]}  {name}\n" for name in sorted(sums)).encode())
+
+
+def _check_replaceable(target: Path, objection: Callable[[Path], str | None]) -> None:
+    if not target.exists():
+        return
+    if not target.is_dir():
+        problem = "it is a file"
+    elif os.path.ismount(target):
+        problem = "it is a mount point"
+    else:
+        problem = (any(target.iterdir()) and objection(target)) or ""
+    if problem:
+        raise BundleError(f"will not replace {target}: {problem}; name a new folder")
+
+
+def _sweep(target: Path) -> None:
+    """Delete what builds that were killed on this host left behind."""
+    pattern = re.compile(rf"\.{re.escape(target.name)}\.{_HOST}-(\d+)-[0-9a-f]{{8}}\.partial")
+    for path in target.parent.iterdir():
+        if (match := pattern.fullmatch(path.name)) and not psutil.pid_exists(int(match[1])):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _swap(staging: Path, target: Path) -> None:
+    try:
+        staging.rename(target)
+        return
+    except OSError:
+        if not target.exists():
+            raise
+    for path in staging.rglob("*"):  # the old contents must outlast a power cut until these do
+        if path.is_file():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if exchange and exchange(_AT_FDCWD, bytes(staging), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
+        return
+    # Some file systems cannot exchange. A kill between these renames leaves the old one aside, whole.
+    aside = staging.with_suffix(".previous")
+    target.rename(aside)
+    try:
+        staging.rename(target)
+    except OSError:
+        aside.rename(target)
+        raise
+    shutil.rmtree(aside, ignore_errors=True)

@@ -1,0 +1,104 @@
+"""Computes the outputs of nodes whose operands are constant. ONNX Runtime does the arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from partitioner.engines.cpu import OrtError, OrtModel, Settings
+from partitioner.model import limits
+from partitioner.model.extract import extract
+from partitioner.model.graph import RANDOM, Model, attribute, constant, written
+from partitioner.model.infer import attribute_key, kind_in, small_data
+from partitioner.model.kinds import Dims, numpy_type
+
+# Dropout may be random; TensorRT recognises quantised weights by their Q and DQ nodes.
+_NEVER = RANDOM | {"Dropout", "QuantizeLinear", "DequantizeLinear"}
+_SETTINGS = Settings(optimise=False, threads=1)
+
+Tensors = Sequence[ir.TensorProtocol]
+
+
+class Folder:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._known: dict[Hashable, Tensors | None] = {}
+        self._room = limits.FOLDED_TOTAL_GROWTH
+
+    def __call__(self, node: ir.Node) -> Tensors | None:
+        """One tensor per written output, or None if the node must stay."""
+        if not self._model.is_standard(node) or node.op_type in _NEVER:
+            return None
+        if node.op_type == "Constant":
+            tensor = ir.convenience.get_const_tensor(node.outputs[0])
+            return None if tensor is None else [tensor]
+        if node.op_type in ("Shape", "Size", "Gather") and (size := self._static_size(node)) is not None:
+            return [size]
+        operands = [value for value in node.inputs if value is not None]
+        tensors = [value.const_value for value in operands if value.const_value is not None]
+        if len(tensors) != len(operands):
+            return None
+        if node.op_type == "Identity":
+            return tensors
+        if not self._fits(node, sum(tensor.nbytes for tensor in tensors)):
+            return None
+        if any(small_data(value) is None for value in operands):
+            return self._evaluate(node)
+        data = tuple(v and (kind_in(self._model, v), small_data(v)) for v in node.inputs)
+        key = node.op_type, attribute_key(node), data, tuple(bool(v.name) for v in node.outputs)
+        if key not in self._known:
+            self._known[key] = self._evaluate(node)
+        return self._known[key]
+
+    def _static_size(self, node: ir.Node) -> ir.TensorProtocol | None:
+        """A Shape or Size of static dimensions, or a Gather of such dimensions from a Shape."""
+        source = node.inputs[0]
+        if source is None:
+            return None
+        if node.op_type == "Size":
+            sizes = kind_in(self._model, source).static
+            return None if sizes is None else ir.tensor(np.array(math.prod(sizes), np.int64))
+        shape = node if node.op_type == "Shape" else source.producer()
+        if source.const_value is not None and shape is not node:
+            return None
+        if shape is None or (dims := self._shape_read_by(shape)) is None:
+            return None
+        found = np.array([-1 if size is None else size for size in dims], np.int64)
+        if shape is not node:
+            index = constant(node.inputs[1])
+            if index is None or ((index < -len(found)) | (index >= len(found))).any():
+                return None
+            found = np.asarray(found[index])
+        return None if (found < 0).any() else ir.tensor(found)
+
+    def _shape_read_by(self, node: ir.Node) -> Dims | None:
+        if node.op_type != "Shape" or not self._model.is_standard(node) or node.inputs[0] is None:
+            return None
+        dims = kind_in(self._model, node.inputs[0]).dims
+        return None if dims is None else dims[attribute(node, "start", 0) : attribute(node, "end")]
+
+    def _fits(self, node: ir.Node, operand_bytes: int) -> bool:
+        """The size must be known beforehand, so that nothing huge is ever computed."""
+        total = 0
+        for value in written(node):
+            kind = kind_in(self._model, value)
+            if kind.static is None or not kind.dtype or numpy_type(kind.dtype).kind not in "biuf":
+                return False
+            total += math.prod(kind.static) * numpy_type(kind.dtype).itemsize
+        growth = max(total - operand_bytes, 0)
+        if max(total, operand_bytes) > limits.FOLDED_BYTES or growth > min(limits.FOLDED_GROWTH, self._room):
+            return False
+        self._room -= growth
+        return True
+
+    def _evaluate(self, node: ir.Node) -> Tensors | None:
+        outputs = {value: kind_in(self._model, value).shapeless() for value in written(node)}
+        try:
+            proto = extract(self._model, [node], {}, outputs)
+            session = OrtModel(proto.SerializeToString(), _SETTINGS)
+            return None if session.opaque else [ir.tensor(array) for array in session.run({})]
+        except OrtError:
+            return None  # it may lie in a branch that never runs

@@ -1,0 +1,115 @@
+"""Types and shapes by ONNX's own inference, one node at a time.
+
+Declared shapes of inner values are ignored: exporters leave stale ones behind.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import onnx
+import onnx_ir as ir
+
+from partitioner.model.extract import write_attributes
+from partitioner.model.graph import Model, attribute
+from partitioner.model.kinds import UNKNOWN, Kind, kind_of
+from partitioner.model.opsets import schema
+from partitioner.model.weights import write_inline
+
+_DATA_ELEMENTS = 64  # constants this small may decide a shape
+
+
+class Inference:
+    """Infers each distinct combination of operator, attributes and operands once."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._known: dict[Hashable, list[Kind]] = {}
+
+    def __call__(self, node: ir.Node) -> list[Kind]:
+        """One kind per output, of a node that has no body."""
+        operands = tuple(
+            None if value is None else (kind_in(self._model, value), small_data(value))
+            for value in node.inputs
+        )
+        key = node.op_identifier(), attribute_key(node), operands, len(node.outputs)
+        if key not in self._known:
+            self._known[key] = self._infer(node)
+        return [
+            kind if kind.known else declared(value)
+            for value, kind in zip(node.outputs, self._known[key], strict=True)
+        ]
+
+    def _infer(self, node: ir.Node) -> list[Kind]:
+        model, nothing = self._model, [UNKNOWN] * len(node.outputs)
+        definition = schema(node.op_type, node.domain, model.opsets.get(node.domain, 1))
+        proto, types = anonymous(model, node)
+        if definition is None or node.op_identifier() in model.functions:
+            return nothing
+        if not all(kind.WhichOneof("value") for kind in types.values()):
+            return nothing
+        data: dict[str, onnx.TensorProto] = {}
+        for name, value in zip(proto.input, node.inputs, strict=True):
+            if value is not None and value.const_value is not None and small_data(value) is not None:
+                write_inline(value.const_value, data.setdefault(name, onnx.TensorProto()))
+        opsets = [onnx.helper.make_opsetid(*entry) for entry in model.opsets.items()]
+        try:
+            found = onnx.shape_inference.infer_node_outputs(definition, proto, types, data, None, opsets)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+            return nothing  # it may lie in a branch that never runs; ONNX Runtime will judge it
+        kinds = [kind_of(found[name]) if name in found else UNKNOWN for name in proto.output]
+        if attribute(node, "ceil_mode") or (
+            attribute(node, "auto_pad", "NOTSET").startswith("SAME") and node.op_type != "Conv"
+        ):  # ONNX's sizes and ONNX Runtime's can differ here
+            kinds = [k._replace(dims=k.dims and k.dims[:2] + (None,) * len(k.dims[2:])) for k in kinds]
+        return kinds
+
+
+def anonymous(model: Model, node: ir.Node) -> tuple[onnx.NodeProto, dict[str, onnx.TypeProto]]:
+    """The node with positional value names, and the types of its inputs."""
+    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
+    proto.input.extend("" if value is None else f"in{i}" for i, value in enumerate(node.inputs))
+    proto.output.extend(f"out{i}" if value.name else "" for i, value in enumerate(node.outputs))
+    write_attributes(node, proto)
+    types = {
+        name: kind_in(model, value).to_proto()
+        for name, value in zip(proto.input, node.inputs, strict=True)
+        if value is not None
+    }
+    return proto, types
+
+
+def kind_in(model: Model, value: ir.Value) -> Kind:
+    if value.const_value is not None and value not in model.kinds:
+        model.kinds[value] = Kind(int(value.const_value.dtype), value.const_value.shape.numpy())
+    return model.kinds.get(value, UNKNOWN)
+
+
+def declared(value: ir.Value) -> Kind:
+    if value.type is None:
+        return UNKNOWN
+    return kind_of(ir.serde.serialize_value(value).type).shapeless()
+
+
+def either(one: Kind, other: Kind) -> Kind:
+    """What holds of a value that comes from one of two places."""
+    if not (one.known and other.known):
+        return (one if one.known else other).shapeless()
+    if one.dims is None or other.dims is None or len(one.dims) != len(other.dims):
+        return one.shapeless()
+    return one._replace(dims=tuple(a if a == b else None for a, b in zip(one.dims, other.dims, strict=True)))
+
+
+def small_data(value: ir.Value) -> bytes | None:
+    tensor = value.const_value
+    if tensor is None or tensor.size > _DATA_ELEMENTS or tensor.dtype == ir.DataType.STRING:
+        return None
+    return tensor.tobytes() if tensor.size else b""
+
+
+def attribute_key(node: ir.Node) -> bytes:
+    if not node.attributes:
+        return b""
+    proto = onnx.NodeProto()
+    write_attributes(node, proto)
+    return proto.SerializeToString()

@@ -1,0 +1,23 @@
+"""Limits on what a model may ask for. Each lies above what real models need."""
+
+from partitioner.errors import ModelError
+
+NODES = 2_000_000
+NESTING = 31  # protobuf reads nothing deeper
+FOLDED_BYTES = 64 << 20  # one folded constant; a larger one is left for the backends to compute
+FOLDED_GROWTH = 1 << 20  # how far a folded constant may outgrow its operands
+FOLDED_TOTAL_GROWTH = 256 << 20
+SYNTHESISED_BYTES = 1 << 30  # one generated input, or one sparse tensor made dense
+
+TOO_DEEP = (
+    f"nests If, Loop or Scan bodies more than {NESTING} deep, which is past protobuf's limit; "
+    "flatten the control flow and export it again"
+)
+
+
+def check_nodes(count: int) -> None:
+    if count > NODES:
+        raise ModelError(
+            f"the model has {count:,} nodes with its functions inlined, over the limit of "
+            f"{NODES:,}; split it, or export repeated parts as a Loop"
+        )

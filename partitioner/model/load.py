@@ -1,0 +1,187 @@
+"""Reads an ONNX file, leaving external weights on disk, and names what is wrong with a bad one."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from partitioner.errors import ModelError
+from partitioner.model import limits
+from partitioner.model.protos import graphs_in, nodes_in, tensors_in
+
+Source = str | os.PathLike[str] | onnx.ModelProto
+
+_EXPORT = "export it with torch.onnx.export"
+_SIGNATURES = [
+    (0, b"version https://git-lfs", "is a Git LFS pointer, not the model; run `git lfs pull`"),
+    (0, b"PK\x03\x04", f"is a zip archive, such as a PyTorch checkpoint; {_EXPORT}, or unpack it"),
+    *((0, bytes([0x80, n]), f"is a pickle, such as a PyTorch checkpoint; {_EXPORT}") for n in (2, 3, 4, 5)),
+    (4, b"ORTM", "is in ONNX Runtime's .ort format; use the .onnx file that it was made from"),
+    (4, b"TFL3", "is a TensorFlow Lite model; convert it to ONNX"),
+    (8, b'{"', "holds safetensors weights, with no graph; export the model to ONNX"),
+    (0, b"\x1f\x8b", "is compressed with gzip; unpack it"),
+    (0, b"ftrt", "is a TensorRT engine; use the .onnx file that it was built from"),
+]
+
+
+def load(source: Source) -> onnx.ModelProto:
+    """A private copy of the model, whose external weights are checked and have absolute paths."""
+    if isinstance(source, onnx.ModelProto):
+        label, folders = "the model", [Path.cwd()]
+        _check_nesting(source, label)
+        proto = onnx.ModelProto()
+        proto.CopyFrom(source)
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        # A model hub's cache links both the model and its weights into one folder of blobs.
+        label, folders = str(path), [path.parent.resolve(), path.resolve().parent]
+        proto = _read(path)
+    else:
+        raise ModelError(f"the model is a {type(source).__name__}; pass a path or a ModelProto")
+    if not proto.graph.output:
+        raise ModelError(f"{label} has no graph with outputs; it is truncated, or is not a model")
+    if not proto.opset_import:
+        raise ModelError(f"{label} names no opset; it may be truncated, so copy or export it again")
+    limits.check_nodes(sum(1 for _ in nodes_in(proto)))
+    for tensor in tensors_in(proto):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            _locate(tensor, folders)
+    _densify(proto)
+    return proto
+
+
+def _read(path: Path) -> onnx.ModelProto:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}; name an .onnx file") from error
+    if not data:
+        raise ModelError(f"{path} is empty; copy or export the model again")
+    try:
+        proto = onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        raise ModelError(f"{path} {_diagnose(data)}") from error
+    if not proto.HasField("graph"):
+        raise ModelError(f"{path} {_diagnose(data)}")
+    return proto
+
+
+def _diagnose(data: bytes) -> str:
+    if data[0] != 0x08:  # every writer puts ir_version first
+        for offset, magic, words in _SIGNATURES:
+            if data.startswith(magic, offset):
+                return words
+        return "is not an ONNX model; name a binary .onnx file"
+    try:
+        if _wire_depth(memoryview(data)) > limits.NESTING:
+            return limits.TOO_DEEP
+    except IndexError:
+        return "is truncated: it ends in the middle of a field; copy or download it again"
+    return "is damaged, or is not an ONNX model; copy or export it again"
+
+
+def _wire_depth(model: memoryview) -> int:
+    """How deep bodies nest, read from the wire format, since protobuf refuses past its limit."""
+    route = (1, 5, 6)  # graph.node, node.attribute, attribute.g
+    level, depth = _fields(model, 7), -1
+    while level and depth <= limits.NESTING:
+        depth += 1
+        for number in route:
+            level = [field for message in level for field in _fields(message, number)]
+    return depth
+
+
+def _fields(message: memoryview, number: int) -> list[memoryview]:
+    found, position = [], 0
+
+    def varint() -> int:
+        nonlocal position
+        value = 0
+        for shift in range(0, 70, 7):
+            position += 1
+            value |= (message[position - 1] & 0x7F) << shift
+            if message[position - 1] < 0x80:
+                break
+        return value
+
+    while position < len(message):
+        field, kind = divmod(varint(), 8)
+        size = varint() if kind in (0, 2) else 8 if kind == 1 else 4
+        if kind != 0:
+            position += size
+            if position > len(message):
+                raise IndexError(position)
+            if kind == 2 and field == number:
+                found.append(message[position - size : position])
+    return found
+
+
+def _check_nesting(proto: onnx.ModelProto, label: str) -> None:
+    level = [proto.graph]
+    for _ in range(limits.NESTING + 1):
+        level = [a.g for g in level for node in g.node for a in node.attribute if a.HasField("g")]
+    if level:
+        raise ModelError(f"{label} {limits.TOO_DEEP}")
+
+
+def _locate(tensor: onnx.TensorProto, folders: list[Path]) -> None:
+    entries = {entry.key: entry for entry in tensor.external_data}
+    location = entries["location"].value if "location" in entries else ""
+    subject = f"the weights of {tensor.name!r} are in {location!r}"
+    if not location or "\0" in location:
+        raise ModelError(f"{subject}, which is not a file name; export the model again")
+    relative = location.replace("\\", "/")
+    path = (folders[0] / relative).resolve()
+    if not any(path.is_relative_to(folder) for folder in folders):
+        raise ModelError(f"{subject}, outside the model's folder; save the model beside them")
+    if not path.is_file():
+        raise ModelError(f"{subject}, which is missing from {folders[0]}; copy that file there")
+    try:
+        offset = int(entries["offset"].value) if "offset" in entries else 0
+        size = math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"{subject}, with a bad offset or type; export it again") from error
+    if not 0 <= offset <= path.stat().st_size - size:
+        with path.open("rb") as file:
+            pointer = file.read(len(_SIGNATURES[0][1])) == _SIGNATURES[0][1]
+        problem = _SIGNATURES[0][2] if pointer else "is truncated; copy or download it again"
+        raise ModelError(f"{subject}, which {problem}")
+    del tensor.external_data[:]
+    for key, value in (("location", path), ("offset", offset), ("length", size)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def _densify(proto: onnx.ModelProto) -> None:
+    """onnx-ir drops sparse tensors, and TensorRT does not read them."""
+    for graph in graphs_in(proto):
+        graph.initializer.extend(_dense(sparse) for sparse in graph.sparse_initializer)
+        del graph.sparse_initializer[:]
+    for node in nodes_in(proto):
+        if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "sparse_value":
+            dense = _dense(node.attribute[0].sparse_tensor)
+            node.attribute[0].CopyFrom(onnx.helper.make_attribute("value", dense))
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    name = sparse.values.name
+    try:
+        values, indices = (ir.serde.deserialize_tensor(t).numpy() for t in (sparse.values, sparse.indices))
+        if math.prod(sparse.dims) * values.itemsize > limits.SYNTHESISED_BYTES:
+            raise ModelError(
+                f"the sparse tensor {name!r} of shape {list(sparse.dims)} is over the limit of "
+                f"{limits.SYNTHESISED_BYTES >> 30} GiB when dense; store it as external weights"
+            )
+        dense = np.full(tuple(sparse.dims), b"" if values.dtype.kind in "OS" else 0, values.dtype)
+        if indices.ndim == 1:
+            dense.reshape(-1)[indices] = values
+        else:
+            dense[tuple(indices.T)] = values
+    except (IndexError, ValueError, TypeError) as error:
+        raise ModelError(f"the sparse tensor {name!r} is malformed ({error}); export it again") from error
+    return onnx.numpy_helper.from_array(dense, name)

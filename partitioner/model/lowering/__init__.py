@@ -1,0 +1,1 @@
+"""Rewrites of operators that TensorRT refuses or misreads into standard ones that it takes."""

@@ -1,0 +1,30 @@
+"""The user's model, uncut, on ONNX Runtime."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx
+
+from partitioner.engines.cpu import OrtError, OrtModel, Settings
+from partitioner.model.load import Source, load
+from partitioner.model.opsets import readable
+from partitioner.model.protos import tensors_in
+
+
+def reference_model(source: Source, settings: Settings) -> OrtModel:
+    """The file as it is, or, if ONNX Runtime does not read that, at an opset that it does."""
+    try:
+        if isinstance(source, onnx.ModelProto):
+            return OrtModel(source.SerializeToString(), settings, Path.cwd())
+        return OrtModel(Path(source).expanduser(), settings)
+    except OrtError:
+        proto = readable(load(source))[0]
+    proto.ir_version = max(onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True), 10)
+    folder = None
+    for tensor in tensors_in(proto):
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                folder = folder or Path(entry.value).parent
+                entry.value = str(Path(entry.value).relative_to(folder) if Path(entry.value).is_relative_to(folder) else entry.value)
+    return OrtModel(proto.SerializeToString(), settings, folder)

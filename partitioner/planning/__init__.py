@@ -1,0 +1,1 @@
+"""Deciding where each node runs, and what crosses between blocks."""

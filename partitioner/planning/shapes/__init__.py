@@ -1,0 +1,1 @@
+"""The range of every tensor's shape: proven from the inputs where possible, else sampled."""
