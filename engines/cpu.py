@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -45,6 +46,8 @@ class OrtModel:
     def __init__(self, model: Path | bytes, settings: Settings, folder: Path | None = None) -> None:
         """`folder` holds the external weights of a model that is passed as bytes."""
         with _translated():
+            if settings.providers != (CPU,):
+                _find_gpu_libraries()
             self.session = ort.InferenceSession(
                 model if isinstance(model, bytes) else str(model),
                 _session_options(settings, folder),
@@ -139,6 +142,13 @@ def reads_opset(version: int) -> bool:
     except OrtError:
         return False
     return True
+
+
+@cache
+def _find_gpu_libraries() -> None:
+    """ONNX Runtime does not look by itself for the CUDA libraries that pip installs."""
+    with redirect_stdout(sys.stderr):
+        ort.preload_dlls()
 
 
 def _session_options(settings: Settings, folder: Path | None) -> Any:

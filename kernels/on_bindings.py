@@ -56,6 +56,9 @@ class BindingsDevice:
     def __exit__(self, *_: object) -> None:
         driver.cuCtxPopCurrent()
 
+    def retain(self) -> None:
+        _checked(driver.cuDevicePrimaryCtxRetain(self._handle), "to open the GPU")
+
     def close(self) -> None:
         driver.cuDevicePrimaryCtxRelease(self._handle)
 

@@ -58,8 +58,11 @@ class PycudaDevice:
     def __exit__(self, *_: object) -> None:
         driver.Context.pop()
 
+    def retain(self) -> None:
+        """pycuda keeps the context for as long as this object lives."""
+
     def close(self) -> None:
-        self._context = None
+        """See `retain`."""
 
     @_translated
     def allocate(self, size: int) -> int:

@@ -43,6 +43,7 @@ class Bundle:
         self.weights = sorted({name for model in self._models for name in self._weights_of(model)})
         engines = {block.engine for block in blocks if block.engine and check_engines}
         self._check_files([*self.weights, *sorted(engines)])
+        self.files = [PLAN, *self._models, *self.weights, *sorted(engines)]
 
     def model(self, block: Block) -> bytes:
         """Its external weights lie relative to `folder(block)`."""

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 
 from partitioner.errors import FeedError, PartitionerError
 from partitioner.model.signature import Feed, FeedChecker, Signature
@@ -111,3 +112,10 @@ def _read_tensor(path: Path) -> tuple[str, Any]:
     if not tensor.data_type or tensor.data_location == onnx.TensorProto.EXTERNAL:
         raise FeedError(f"{path} does not hold a tensor with its data; {_FORMS}")
     return tensor.name, onnx.numpy_helper.to_array(tensor)
+
+
+def storable(value: Any) -> NDArray[Any]:
+    """An output as an array that needs no pickle. A sequence, map or absent value becomes JSON."""
+    if isinstance(value, np.ndarray):
+        return value.astype(str) if value.dtype.kind == "O" else value
+    return np.array(json.dumps(value, default=lambda array: array.tolist()))

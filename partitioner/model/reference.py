@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
@@ -19,7 +20,16 @@ def reference_model(source: Source, settings: Settings) -> OrtModel:
             return OrtModel(source.SerializeToString(), settings, Path.cwd())
         return OrtModel(Path(source).expanduser(), settings)
     except OrtError:
-        proto = readable(load(source))[0]
+        return reference_with(source, (), settings)
+
+
+def reference_with(source: Source, tensors: Iterable[str], settings: Settings) -> OrtModel:
+    """With further outputs: those of `tensors` that the model's top level has."""
+    proto = readable(load(source))[0]
+    inner = {name for node in proto.graph.node for name in node.output}.difference(o.name for o in proto.graph.output)
+    for name in tensors:
+        if name in inner:
+            proto.graph.output.add(name=name)
     proto.ir_version = max(onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True), 10)
     folder = None
     for tensor in tensors_in(proto):

@@ -1,0 +1,94 @@
+"""The commands that make, show and export bundles."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import partitioner
+from partitioner.cli import flags
+from partitioner.report.text import printable
+
+if TYPE_CHECKING:
+    from partitioner.bundle.format import Plan
+
+
+def _show(plan: Plan, as_json: bool, *, blocks: bool = False) -> None:
+    from partitioner.report.summary import print_plan
+
+    if as_json:
+        for note in plan.notes:
+            click.echo(printable(f"note: {note}"), err=True)
+        click.echo(plan.to_json().encode())
+    else:
+        print_plan(plan, blocks=blocks)
+
+
+@click.command()
+@click.argument("model")
+@flags.planner
+@flags.as_json
+def plan(model: str, as_json: bool, **options: Any) -> None:
+    """Show where each node would run, without building engines."""
+    _show(partitioner.plan(model, **flags.keywords(options)), as_json, blocks=True)
+
+
+@click.command()
+@click.argument("model")
+@click.option("--output", "-o", required=True, metavar="BUNDLE", help="The folder to write.")
+@flags.planner
+@flags.as_json
+def build(model: str, output: str, as_json: bool, **options: Any) -> None:
+    """Partition a model, build its engines, and write a bundle."""
+    _show(partitioner.build(model, output, **flags.keywords(options)), as_json)
+
+
+@click.command()
+@click.argument("bundle")
+@flags.builder
+def rebuild(bundle: str, **options: Any) -> None:
+    """Make a bundle's engines again, for this TensorRT and GPU."""
+    _show(partitioner.rebuild(bundle, **options), as_json=False)
+
+
+@click.command()
+@click.argument("bundle")
+@flags.as_json
+@click.option("--html", metavar="FILE", help="Also write a report that opens in a browser, offline.")
+def inspect(bundle: str, as_json: bool, html: str | None) -> None:
+    """Show a bundle's blocks, and why each CPU node is there."""
+    from partitioner.bundle.reader import Bundle
+    from partitioner.report.page import render
+
+    opened = Bundle(bundle)
+    if html:
+        flags.write_file(html, lambda path: path.write_text(render(opened.plan, opened.path.name), "utf-8"))
+    _show(opened.plan, as_json, blocks=True)
+
+
+@click.command()
+@click.argument("bundle")
+@click.option("--format", "kind", type=click.Choice(["triton", "epcontext"]), required=True)
+@click.option("--output", "-o", required=True, metavar="FOLDER", help="The folder to write.")
+@click.option("--name", help="Triton: the model's name.  [default: the bundle's]")
+@click.option("--instances", type=click.IntRange(1), metavar="N", help="Triton: instances per GPU.  [default: 1]")
+@click.option("--instance-kind", type=click.Choice(["auto", "gpu", "cpu"]), help="Triton: where instances run.  [default: auto]")
+@click.option("--max-batch-size", type=click.IntRange(1), metavar="N", help="Triton: turn on dynamic batching.")
+def export(bundle: str, kind: str, output: str, **triton: Any) -> None:
+    """Write a Triton model repository, or ONNX with EPContext nodes."""
+    from partitioner.bundle.reader import Bundle
+    from partitioner.export.epcontext import export_epcontext
+    from partitioner.export.triton import export_triton
+
+    given = {name: value for name, value in triton.items() if value is not None}
+    if kind == "triton":
+        written = export_triton(Bundle(bundle), output, **given)
+    elif given:
+        raise click.UsageError(f"--{min(given).replace('_', '-')} applies only to --format triton")
+    else:
+        written = export_epcontext(Bundle(bundle), output)
+    click.echo(printable(f"Wrote {written}"))
+
+
+COMMANDS = [plan, build, rebuild, inspect, export]

@@ -1,0 +1,109 @@
+"""The commands that run a bundle."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+import partitioner
+from partitioner.cli import flags
+from partitioner.report.text import printable
+
+
+@click.command()
+@click.argument("bundle")
+@flags.feed
+@click.option("--output", "-o", required=True, metavar="OUT.npz", help="Where to write the outputs.")
+@flags.session
+def run(bundle: str, feed: str, output: str, **options: Any) -> None:
+    """Run a bundle on one feed.
+
+    An output that is a sequence or a map is stored as one JSON string.
+    """
+    import numpy as np
+
+    from partitioner.model.feeds import read_feed, storable
+
+    with partitioner.InferenceSession(bundle, **options) as session:
+        results = session.run(None, read_feed(feed, session.plan.signature))
+        placements = session.placements()
+    arrays = {port.name: storable(value) for port, value in zip(session.get_outputs(), results, strict=True)}
+
+    def write(path: Path) -> None:
+        with zipfile.ZipFile(path, "w") as archive:  # numpy.savez would choke on an output named "file"
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+
+    flags.write_file(output, write)
+    for name, array in arrays.items():
+        click.echo(printable(f"{name}: {'string' if array.dtype.kind == 'U' else array.dtype}{list(array.shape)}"))
+    where = Counter(f"as a twin on the CPU ({p.reason})" if p.reason else f"on {p.device}" for p in placements)
+    for place, count in where.items():
+        click.echo(printable(f"{count} block{'s' * (count > 1)} ran {place}"), err=True)
+
+
+@click.command()
+@click.argument("bundle")
+@click.option("--model", required=True, metavar="MODEL", help="The ONNX model to compare with.")
+@flags.feed
+@click.option("--rtol", type=click.FloatRange(0), help="Relative tolerance.  [default: by precision]")
+@click.option("--atol", type=click.FloatRange(0), help="Absolute tolerance.  [default: by precision]")
+@flags.session
+def verify(bundle: str, model: str, feed: str, rtol: float | None, atol: float | None, **options: Any) -> int:
+    """Compare a bundle with its model, and each GPU block with its twin.
+
+    The exit status is 1 if they differ.
+    """
+    from partitioner.measure.verify import verify as compare
+
+    result = compare(bundle, model, feed, rtol, atol, **options)
+    for line in result.lines():
+        click.echo(printable(line))
+    return 0 if result.passed else 1
+
+
+@click.command()
+@click.argument("bundle")
+@flags.feed
+@click.option("--model", metavar="MODEL", help="The ONNX model, which the other contenders need.")
+@flags.as_json
+@click.option("--seconds", type=click.FloatRange(0, 86_400, min_open=True), default=2.0, show_default=True, help="Time per contender for latency; as much again goes to throughput.")
+@click.option("--concurrency", type=click.IntRange(1, 256), multiple=True, default=(1, 2, 4), show_default=True, metavar="N", help="Threads for throughput. Repeatable.")
+@click.option("--trace", metavar="FILE", help="Write a trace that Perfetto opens.")
+@click.option("--write-profile", metavar="FILE", help="Measure this machine, for --device-profile.")
+@flags.session
+def bench(
+    bundle: str,
+    feed: str,
+    model: str | None,
+    as_json: bool,
+    seconds: float,
+    concurrency: tuple[int, ...],
+    trace: str | None,
+    write_profile: str | None,
+    **options: Any,
+) -> None:
+    """Time a bundle beside ONNX Runtime and plain TensorRT."""
+    from partitioner.measure.calibration import measure_profile
+    from partitioner.measure.harness import benchmark
+    from partitioner.measure.results import print_results, to_json, to_trace
+
+    results = benchmark(bundle, feed, model, seconds, concurrency, **options)
+    if as_json:
+        click.echo(to_json(results).encode())
+    else:
+        print_results(results)
+    if trace:
+        flags.write_file(trace, lambda path: path.write_text(json.dumps(to_trace(results))))
+    if write_profile:
+        profile = measure_profile(options["device_id"])
+        flags.write_file(write_profile, lambda path: path.write_text(json.dumps(profile, indent=1)))
+
+
+COMMANDS = [run, verify, bench]

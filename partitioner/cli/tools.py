@@ -1,0 +1,80 @@
+"""The commands that need no model."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import click
+
+import partitioner
+from partitioner.cli import flags
+from partitioner.report.text import byte_size, printable
+
+
+@click.command()
+def doctor() -> None:
+    """Report what is installed, what works as a result, and how to fix the rest."""
+    from partitioner.report.doctor import examine
+
+    for finding in examine():
+        click.echo(printable(f"{'ok ' if finding.fine else 'NO '} {finding.subject}: {finding.words}"))
+        if finding.fix:
+            click.echo(f"    fix: {finding.fix}")
+
+
+@click.command()
+@click.option("--output", "-o", metavar="FOLDER", help="Keep the model, feed and bundle in this folder.")
+def demo(output: str | None) -> int:
+    """Build and run a small generated detector. It needs no network and no GPU."""
+    import numpy as np
+    import onnx
+
+    from partitioner.measure.generated import detector
+    from partitioner.measure.verify import verify
+    from partitioner.report.summary import print_plan
+
+    with tempfile.TemporaryDirectory(prefix="partitioner-") as scratch:
+        folder, case = Path(output or scratch).expanduser(), detector()
+        model, feed, bundle = (folder / f"detector.{kind}" for kind in ("onnx", "npz", "bundle"))
+        for path in (model, feed):
+            if path.exists() and not bundle.exists():
+                raise partitioner.OptionError(f"{path} exists already; name another folder")
+        flags.write_file(str(model), lambda path: onnx.save(case.model, path, "protobuf"))
+        np.savez(feed, **case.feed)
+        print_plan(partitioner.build(model, bundle, shapes=case.shapes, samples=feed), blocks=True)
+        result = verify(bundle, model, feed)
+    click.echo("\n".join(["", *result.lines()]))
+    return 0 if result.passed else 1
+
+
+@click.group()
+def cache() -> None:
+    """List or clear the cache of engines, verdicts and compiled kernels."""
+
+
+@cache.command("list")
+@flags.cache_dir
+def list_cache(cache_dir: str | None) -> None:
+    """Show what the cache holds."""
+    from partitioner.bundle.cache import Cache
+
+    store, sizes = Cache(cache_dir), defaultdict(list)
+    for entry in store.entries():
+        sizes[entry.kind].append(entry.size)
+    click.echo(printable(f"{store.folder}: {byte_size(sum(map(sum, sizes.values())))} of {byte_size(store.limit)}"))
+    for kind, own in sorted(sizes.items()):
+        click.echo(f"  {kind}: {len(own)} entries, {byte_size(sum(own))}")
+
+
+@cache.command()
+@flags.cache_dir
+def clear(cache_dir: str | None) -> None:
+    """Delete every entry. Bundles do not depend on the cache."""
+    from partitioner.bundle.cache import Cache
+
+    click.echo(f"Freed {byte_size(Cache(cache_dir).trim(0))}")
+
+
+COMMANDS = [doctor, demo, cache]

@@ -1,0 +1,1 @@
+"""A bundle in the form that another serving stack takes."""

@@ -1,0 +1,139 @@
+"""Writes one ONNX model in which each engine is an EPContext node.
+
+ONNX Runtime matches an engine's tensors to the node's by name, and a bundle's engines name theirs by
+position, so the engines are built again from the twins, with the model's names.
+"""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import onnx
+
+from partitioner.build.rebuild import remake
+from partitioner.build.service import Service
+from partitioner.bundle.format import Block, Plan
+from partitioner.bundle.reader import ENGINES, MODELS, Bundle, external_locations
+from partitioner.bundle.writer import staged
+from partitioner.engines.flavour import PORTABLE, Toolchain
+from partitioner.errors import OptionError
+from partitioner.model.graph import Names
+from partitioner.model.kinds import parse_type
+from partitioner.model.protos import graphs_in
+from partitioner.model.signature import Port
+from partitioner.model.weights import FOLDER as WEIGHTS
+from partitioner.planning.options import Options, PathLike
+
+FILE = "model.onnx"
+
+_DOMAIN = "com.microsoft"
+_PROVIDERS = {"rtx": "NvTensorRTRTXExecutionProvider", "classic": "TensorrtExecutionProvider"}
+_OURS = re.compile(rf"{FILE}|{ENGINES}(/[0-9a-f]+\.engine)?|{WEIGHTS}(/[0-9a-f]{{64}})?")
+
+
+def export_epcontext(bundle: Bundle, output: PathLike) -> Path:
+    plan = bundle.plan
+    _check_expressible(plan)
+    with staged(output, _not_an_export) as folder, Service(Options(tensorrt=plan.toolchain.flavour), folder) as service:
+        outcomes = remake(bundle, service, keep_edge_names=True)
+        model = onnx.ModelProto(producer_name="partitioner", ir_version=8)
+        graph, names, opsets = model.graph, Names(), {"": 1, _DOMAIN: 1}
+        graph.name = "partitioned"
+        for name in plan.tensors:
+            names.claim(name)
+        for block in plan.blocks:
+            twin = onnx.ModelProto.FromString(bundle.model(block))
+            opsets.update((entry.domain, entry.version) for entry in twin.opset_import)
+            model.ir_version = max(model.ir_version, twin.ir_version)
+            if block.id in outcomes:
+                graph.node.append(_context_node(block, outcomes[block.id].engine, service.toolchain))
+            else:
+                _inline(model, twin, block, names)
+            graph.value_info.extend(info for info in twin.graph.output if info.name not in {p.name for p in plan.signature.outputs})
+        graph.input.extend(_declared(plan, port) for port in plan.signature.inputs)
+        graph.output.extend(_declared(plan, port) for port in plan.signature.outputs)
+        model.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in opsets.items())
+        (folder / FILE).write_bytes(model.SerializeToString())
+
+        (folder / MODELS / WEIGHTS).rename(folder / WEIGHTS)
+        (folder / MODELS).rmdir()
+        used = {folder / location for location in external_locations(model)}
+        for path in set((folder / WEIGHTS).iterdir()) - used:
+            path.unlink()
+    return Path(output) / FILE
+
+
+def _check_expressible(plan: Plan) -> None:
+    otherwise = "or use --format triton"
+    if not plan.summary.engines:
+        raise OptionError("the bundle has no engine to export; use the model as it is, or build with --strategy fewest")
+    for block in plan.blocks:
+        if block.branches:
+            raise OptionError(
+                f"block {block.id} is an If with GPU blocks inside, which EPContext cannot express; "
+                f"build with --exclude-node {block.nodes[0]!r}, {otherwise}"
+            )
+        if block.device == "cuda":
+            raise OptionError(f"block {block.id} is one of our kernels, which ONNX Runtime lacks; build without --kernels, {otherwise}")
+    if plan.toolchain.flavour == "classic" and len(plan.blocks) > 1:
+        raise OptionError(
+            f"ONNX Runtime's TensorRT provider loads only a model that is one EPContext node, and the "
+            f"bundle has {len(plan.blocks)} blocks; build with --tensorrt rtx, {otherwise}"
+        )
+
+
+def _context_node(block: Block, engine: str, toolchain: Toolchain) -> onnx.NodeProto:
+    return onnx.helper.make_node(
+        "EPContext",
+        block.inputs,
+        block.outputs,
+        name=block.id,
+        domain=_DOMAIN,
+        embed_mode=0,
+        ep_cache_context=engine,
+        source=_PROVIDERS[toolchain.flavour],
+        hardware_architecture="80+" if toolchain.target == PORTABLE else toolchain.target.removeprefix("sm_"),
+        main_context=int(toolchain.flavour != "rtx"),  # as each provider writes it
+        partition_name=f"{block.id}_{Path(engine).stem}",  # names the provider's kernel cache file
+        ep_sdk_version=toolchain.version,
+    )
+
+
+def _inline(model: onnx.ModelProto, twin: onnx.ModelProto, block: Block, names: Names) -> None:
+    """Constants and cheap nodes recur in several blocks, so all but the edges get fresh names."""
+    alias = {name: name for name in ("", *block.inputs, *block.outputs)}
+
+    def fresh(name: str) -> str:
+        if name not in alias:
+            alias[name] = names.claim(name)
+        return alias[name]
+
+    functions = list(twin.functions)
+    model.functions.extend(function for function in functions if function not in model.functions)
+    del twin.functions[:]
+    for graph in graphs_in(twin):
+        for node in graph.node:
+            node.name = f"{block.id}/{node.name}"
+            node.input[:], node.output[:] = map(fresh, list(node.input)), map(fresh, list(node.output))
+        for group in (graph.input, graph.output, graph.initializer, graph.value_info):
+            for item in group:
+                item.name = fresh(item.name)
+    model.graph.node.extend(twin.graph.node)
+    model.graph.initializer.extend(twin.graph.initializer)
+    model.graph.value_info.extend(twin.graph.value_info)
+
+
+def _declared(plan: Plan, port: Port) -> onnx.ValueInfoProto:
+    kind, typical = parse_type(port.type), plan.tensors[port.name].shape
+    if not kind.dtype:
+        return onnx.helper.make_value_info(port.name, kind.to_proto())
+    shape = port.shape if port.ranked else None if typical is None else [None] * len(typical)
+    return onnx.helper.make_tensor_value_info(port.name, kind.dtype, shape)
+
+
+def _not_an_export(folder: Path) -> str | None:
+    for path in folder.rglob("*"):
+        if not _OURS.fullmatch(name := path.relative_to(folder).as_posix()):
+            return f"it holds {name}, which is no part of an export"
+    return None if any(folder.glob(f"{ENGINES}/*.engine")) else "it is not an earlier export"

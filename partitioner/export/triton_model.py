@@ -1,0 +1,80 @@
+"""Serves the bundle in this folder from Triton's Python backend.
+
+Triton has no scalars, so they travel with the shape [1]. A sequence or map travels as one JSON string.
+"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+import partitioner
+
+
+class TritonPythonModel:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        config = json.loads(arguments["model_config"])
+        parameters = {name: entry["string_value"] for name, entry in config.get("parameters", {}).items()}
+        self._batched = int(config.get("max_batch_size", 0)) > 0
+        # An instance that was given a GPU fails to load, rather than quietly running on the CPU.
+        self._session = partitioner.InferenceSession(
+            Path(__file__).with_name("bundle"),
+            "cuda" if arguments["model_instance_kind"] == "GPU" else "cpu",
+            device_id=int(arguments["model_instance_device_id"]),
+            max_concurrency=1,
+            **{name: parameters[name].split(":") for name in ("custom_op_libraries", "plugin_libraries") if name in parameters},  # type: ignore[arg-type]
+        )
+        triton.Logger.log_info(f"partitioner: {arguments['model_instance_name']} runs on {self._session.device}")
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        if self._batched and len(requests) > 1:
+            try:
+                return self._together(requests)
+            except (partitioner.PartitionerError, ValueError):
+                pass  # one by one, so that a bad request fails alone
+        return [self._alone(request) for request in requests]
+
+    def finalize(self) -> None:
+        self._session.close()
+
+    def _alone(self, request: Any) -> Any:
+        try:
+            return self._response(self._session.run(None, self._feed(request)))
+        except (partitioner.PartitionerError, UnicodeDecodeError) as error:
+            return triton.InferenceResponse(output_tensors=[], error=triton.TritonError(str(error)))
+
+    def _together(self, requests: list[Any]) -> list[Any]:
+        feeds = [self._feed(request) for request in requests]
+        if any(feed.keys() != feeds[0].keys() for feed in feeds):
+            raise ValueError("the requests have different inputs")
+        ends = np.cumsum([len(next(iter(feed.values()))) for feed in feeds])
+        outputs = self._session.run(None, {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]})
+        if any(len(output) != ends[-1] for output in outputs):
+            raise ValueError("an output does not have one row per input row")
+        return [self._response(parts) for parts in zip(*(np.split(output, ends[:-1]) for output in outputs), strict=True)]
+
+    def _feed(self, request: Any) -> dict[str, Any]:
+        feed = {}
+        for port in self._session.get_inputs():
+            if (tensor := triton.get_input_tensor_by_name(request, port.name)) is None:
+                continue
+            array = tensor.as_numpy()
+            if array.dtype == object:
+                array = np.array([item.decode() for item in array.flat], object).reshape(array.shape)
+            added_axis = port.ranked and len(port.shape) == array.ndim - 1
+            feed[port.name] = array.reshape(array.shape[:-1]) if added_axis else array
+        return feed
+
+    def _response(self, outputs: Any) -> Any:
+        tensors = {}
+        for port, value in zip(self._session.get_outputs(), outputs, strict=True):
+            is_tensor = port.type.startswith("tensor(")
+            array = value if is_tensor else np.array(json.dumps(value, default=lambda item: item.tolist()), object)
+            if array.dtype == object:
+                array = np.array([item.encode() for item in array.flat], object).reshape(array.shape)
+            tensors[port.name] = triton.Tensor(port.name, array[..., None] if array.ndim == self._batched else array)
+        return triton.InferenceResponse(output_tensors=list(tensors.values()))

@@ -1,0 +1,70 @@
+"""The summary that `plan`, `build` and `inspect` end with."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from partitioner.bundle.format import Block, Fallback, Plan, all_blocks
+from partitioner.report.text import byte_size, duration, print_table, printable
+
+_BLOCKS_SHOWN = 60
+_OPS_SHOWN = 4
+_EXAMPLES = 3
+
+
+def print_plan(plan: Plan, *, blocks: bool) -> None:
+    if blocks and plan.blocks:
+        flat = list(all_blocks(plan.blocks))
+        total = sum(block.flops for block in flat) or 1
+        rows = [_row(plan, block, total) for block in flat[:_BLOCKS_SHOWN]]
+        print_table(["Block", "Device", "Nodes", "FLOPs", "In", "Out", "Operators"], rows, range(2, 6))
+        if len(flat) > _BLOCKS_SHOWN:
+            print(f"and {len(flat) - _BLOCKS_SHOWN} more blocks; --json lists them all")
+        print()
+    for line in _lines(plan):
+        print(printable(line))
+
+
+def _row(plan: Plan, block: Block, total: int) -> list[str]:
+    sizes = [byte_size(sum(plan.tensors[name].bytes for name in side)) for side in (block.inputs, block.outputs)]
+    ops = _counted(block.ops)
+    if block.branches:
+        then, otherwise = (", ".join(inner.id for inner in branch.blocks) for branch in block.branches)
+        ops = f"If: then {then}; else {otherwise}"
+    return [block.id, block.device, str(len(block.nodes)), f"{block.flops / total:.1%}", *sizes, ops]
+
+
+def _lines(plan: Plan) -> Iterator[str]:
+    summary, flat = plan.summary, list(all_blocks(plan.blocks))
+    cached = f", {summary.cache_hits} from the cache" if summary.cache_hits else ""
+    yield f"Engines:    {summary.engines} (lower bound {summary.engine_lower_bound}){cached}"
+    if kernels := sum(block.device == "cuda" for block in flat):
+        yield f"Kernels:    {kernels}"
+    share = min(summary.gpu_flop_share, 0.999) if plan.fallbacks else summary.gpu_flop_share
+    yield f"On the GPU: {share:.1%} of FLOPs"
+    yield f"Crossing:   {byte_size(summary.transfer_bytes)} in {summary.transfers} copies between host and GPU"
+    yield f"Predicted:  {duration(summary.predicted_latency_us)} a call, against {duration(summary.predicted_cpu_latency_us)} on the CPU alone"
+    if sampled := sum(basis == "sampled" for block in flat for basis in block.range_basis.values()):
+        yield f"Ranges:     {sampled} of {sum(len(block.ranges) for block in flat)} come from samples; the rest are proven"
+    if kept := [op for block in flat for node, op in zip(block.nodes, block.ops, strict=True) if node in block.float32_nodes]:
+        yield f"In float32: {_counted(kept)}"
+    groups: dict[str, list[Fallback]] = defaultdict(list)
+    for fallback in plan.fallbacks:
+        groups[fallback.reason].append(fallback)
+    yield f"CPU nodes:  {len(plan.fallbacks)}"
+    for reason, group in sorted(groups.items(), key=lambda item: -len(item[1])):
+        yield f"  {reason} ({len(group)}): {_counted(fallback.op for fallback in group)}"
+        first = {fallback.op: fallback for fallback in reversed(group)}
+        for op, _ in Counter(fallback.op for fallback in group).most_common(1 if reason == "unprofitable" else _EXAMPLES):
+            yield f"    {first[op].node}: {first[op].detail}"
+    if plan.advice:
+        yield "Advice, by predicted gain:"
+        yield from (f"  {duration(advice.predicted_gain_us):>9}  {advice.text}" for advice in plan.advice)
+    yield from (f"Note: {note}" for note in plan.notes)
+
+
+def _counted(ops: Iterable[str]) -> str:
+    counts = Counter(ops)
+    shown = [op if count == 1 else f"{count} {op}" for op, count in counts.most_common(_OPS_SHOWN)]
+    return ", ".join(shown) + (", ..." if len(counts) > _OPS_SHOWN else "")

@@ -1,0 +1,211 @@
+"""The operations that are queued on a lane's stream: copies, engines and kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from partitioner.bundle.format import Block
+from partitioner.engines.cpu import OrtError
+from partitioner.engines.guard import outside
+from partitioner.engines.runner import Context, Engine, ShapeRefused
+from partitioner.kernels.memory import Memory
+from partitioner.kernels.operators import Operator, Declined
+from partitioner.runtime.host_steps import failed
+from partitioner.runtime.record import Record, Warner
+from partitioner.runtime.resources import HostModels
+from partitioner.runtime.slots import Slot
+
+
+class Op:
+    kind: str
+
+    def __init__(self, memory: Memory, name: str, reads: Sequence[Slot], writes: Sequence[Slot]) -> None:
+        """`reads` and `writes` are on the GPU."""
+        self.memory, self.name, self.reads, self.writes = memory, name, reads, writes
+
+    def run(self, record: Record) -> None:
+        raise NotImplementedError
+
+    def can_capture(self) -> bool:
+        """Whether running again, with the shapes of the latest run, would only queue work."""
+        return True
+
+    def forget(self) -> None:
+        """The shapes of the slots have been changed behind its back."""
+
+
+class Upload(Op):
+    kind = "upload"
+
+    def __init__(self, memory: Memory, slot: Slot) -> None:
+        super().__init__(memory, slot.name, (), [slot])
+        self.slot = slot
+
+    def stage(self) -> None:
+        """The host's share, which a CUDA graph cannot replay."""
+        slot = self.slot
+        value = slot.host
+        if value is not slot.view:
+            np.copyto(slot.pinned_view(value.shape), value)
+        slot.shape = value.shape
+
+    def run(self, record: Record) -> None:
+        slot, memory = self.slot, self.memory
+        size = slot.host.nbytes
+        slot.buffer.reserve(size)
+        if size:
+            memory.device.upload(slot.buffer.address, slot.pinned.address, size, memory.stream)
+
+
+class Download(Op):
+    kind = "download"
+
+    def __init__(self, memory: Memory, slot: Slot) -> None:
+        super().__init__(memory, slot.name, [slot], ())
+        self.slot = slot
+
+    def run(self, record: Record) -> None:
+        slot, memory = self.slot, self.memory
+        view = slot.host = slot.pinned_view(slot.shape)
+        if view.size:
+            memory.device.download(slot.pinned.address, slot.buffer.address, view.nbytes, memory.stream)
+
+
+class BlockOp(Op):
+    """A GPU block. Its twin leaves the same state behind, so later steps cannot tell which ran."""
+
+    def __init__(
+        self, memory: Memory, block: Block, inputs: list[Slot], outputs: list[Slot], on_host: set[Slot], twins: HostModels, warn: Warner
+    ) -> None:
+        reads, writes = ([slot for slot in side if slot not in on_host] for side in (inputs, outputs))
+        super().__init__(memory, block.id, reads, writes)
+        self.kind, self._block, self._twins, self._warn = block.device, block, twins, warn
+        self._inputs, self._outputs, self._on_host = inputs, outputs, on_host
+
+    def _run_twin(self, record: Record, reason: str) -> None:
+        block, memory = self._block, self.memory
+        feed = {
+            slot.name: slot.host if slot in self._on_host else memory.read(slot.buffer.address, slot.shape, slot.dtype)
+            for slot in self._inputs
+        }
+        try:
+            results = self._twins(block).run(feed)
+        except OrtError as error:
+            raise failed(block, error) from error
+        for slot, value in zip(self._outputs, results, strict=True):
+            slot.shape = value.shape
+            if slot in self._on_host:
+                slot.host = value
+            else:
+                memory.write(slot.buffer, value)
+        record.detours[block.id] = reason
+        self._warn(block.id, f"block {block.id} runs on the CPU: {reason}; build with wider ranges or more samples to keep it on the GPU")
+
+
+class EngineOp(BlockOp):
+    def __init__(
+        self, memory: Memory, block: Block, inputs: list[Slot], outputs: list[Slot], engine: Engine, twins: HostModels, warn: Warner
+    ) -> None:
+        pairs = zip((*engine.inputs, *engine.outputs), (*inputs, *outputs), strict=True)
+        on_host = {slot for name, slot in pairs if name in engine.on_host}
+        super().__init__(memory, block, inputs, outputs, on_host, twins, warn)
+        self._engine = engine
+        self.host_outputs = [slot for slot in outputs if slot in on_host]
+        self.valued = [slot for slot in inputs if slot in on_host or slot.name in block.shape_inputs]
+        self._values = {slot: memory.buffer(pinned=True) for slot in inputs if slot in on_host}
+        self._spare: list[Context] = []
+        self._context: Context | None = engine.context()
+        self._key: list[Any] | None = None
+        self._refusal = ""
+        self._by_data: list[int] = []
+
+    def run(self, record: Record) -> None:
+        key: list[Any] = [slot.shape for slot in self.reads]
+        key.append(self.memory.epoch)
+        for slot in self.valued:
+            key += slot.host.shape, slot.host.tobytes()
+        if key != self._key:
+            self._key = None
+            self._refusal = self._prepare()
+            key[len(self.reads)] = self.memory.epoch
+            self._key = key
+        if self._refusal:
+            self._run_twin(record, self._refusal)
+            return
+        context = self._context
+        assert context is not None
+        context.enqueue(self.memory.stream)
+        for index in self._by_data:
+            self._outputs[index].shape = context.reported_shape(index)
+        for slot in self.host_outputs:
+            slot.host = slot.pinned_view(slot.shape)
+
+    def can_capture(self) -> bool:
+        context = self._context
+        if context is None or self._refusal or self._on_host or self.valued or not self._block.capturable:
+            return False
+        return context.can_capture(self.memory.stream)
+
+    def forget(self) -> None:
+        self._key = None
+
+    def lend_context(self) -> Context:
+        """A graph is valid only while its context keeps its shapes, so it takes the context along."""
+        context, self._context, self._key = self._context, None, None
+        assert context is not None
+        return context
+
+    def return_context(self, context: Context) -> None:
+        self._spare.append(context)
+
+    def _prepare(self) -> str:
+        """Set shapes and addresses. Returns why the engine cannot take these inputs, if it cannot."""
+        block, memory = self._block, self.memory
+        seen = {slot.name: slot.host if slot in self.valued else SimpleNamespace(shape=slot.shape) for slot in self._inputs}
+        values = {slot.name: block.value_ranges[slot.name] for slot in self.valued if slot.name in block.value_ranges}
+        if problem := outside(seen, block.ranges, values):
+            return problem
+        for slot, buffer in self._values.items():
+            np.copyto(buffer.view(slot.host.shape, slot.dtype), slot.host)
+        if self._context is None:
+            self._context = self._spare.pop() if self._spare else self._engine.context()
+        addresses = [(self._values[slot] if slot in self._values else slot.buffer).address for slot in self._inputs]
+        try:
+            shapes, scratch = self._context.configure([seen[slot.name].shape for slot in self._inputs], addresses)
+        except ShapeRefused as refusal:
+            return f"TensorRT refuses these shapes ({refusal})"
+        buffers = [slot.pinned if slot in self._on_host else slot.buffer for slot in self._outputs]
+        for slot, buffer, shape in zip(self._outputs, buffers, shapes, strict=True):
+            if shape is not None:
+                slot.shape = shape
+            if slot in self._on_host:
+                slot.view = None
+            buffer.reserve(0 if shape is None else slot.nbytes)
+        memory.scratch.reserve(scratch)
+        self._by_data = [index for index, shape in enumerate(shapes) if shape is None]
+        self._context.place(buffers, [shape is None for shape in shapes], memory.scratch)
+        return ""
+
+
+class KernelOp(BlockOp):
+    def __init__(
+        self, memory: Memory, block: Block, inputs: list[Slot], outputs: list[Slot], operator: Operator, twins: HostModels, warn: Warner
+    ) -> None:
+        super().__init__(memory, block, inputs, outputs, set(), twins, warn)
+        self._operator, self._ran = operator, False
+
+    def run(self, record: Record) -> None:
+        (output,) = self._outputs
+        self._ran = False
+        try:
+            output.shape = self._operator(self._inputs, output.buffer)
+            self._ran = True
+        except Declined as refusal:
+            self._run_twin(record, str(refusal))
+
+    def can_capture(self) -> bool:
+        return self._ran and not self._operator.waits

@@ -1,0 +1,160 @@
+"""A lane runs one call at a time, on a stream and contexts of its own. A bounded pool holds them."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from partitioner.bundle.format import Plan
+from partitioner.engines.cpu import to_numpy
+from partitioner.errors import DeviceError, PartitionerError
+from partitioner.kernels.arrays import Foreign, read_foreign
+from partitioner.kernels.memory import Memory
+from partitioner.model.signature import Feed, FeedChecker
+from partitioner.runtime.record import Record, Span, Warner
+from partitioner.runtime.resources import GpuCode, HostModels
+from partitioner.runtime.schedule import Compiler, Gpu, Schedule
+
+
+class HostLane:
+    def __init__(self, plan: Plan, models: HostModels, warn: Warner) -> None:
+        self._plan, self._models, self._warn = plan, models, warn
+        self._schedule = self._compile()
+        inputs = {port.name for port in plan.signature.inputs}
+        # An input that is also an output must not come back as the caller's own array.
+        self._passed = [port.name for port in plan.signature.outputs if port.name in inputs]
+        self._opaque = [p.name for p in plan.signature.outputs if p.dtype is not None and p.dtype.isbuiltin != 1]
+
+    def _compile(self) -> Schedule:
+        return Compiler(self._plan, self._models, None, self._warn)()
+
+    def run(self, feed: Feed, record: Record, spans: list[Span] | None, gpu_inputs: tuple[str, ...], gpu_outputs: bool) -> dict[str, Any]:
+        return self._execute(self._schedule, feed, record, spans)
+
+    def close(self) -> None:
+        """The host holds nothing that needs freeing."""
+
+    def _execute(self, schedule: Schedule, feed: Feed, record: Record, spans: list[Span] | None) -> dict[str, Any]:
+        try:
+            for slot in schedule.inputs:
+                slot.host = feed[slot.name]
+            if spans is None:
+                for step in schedule.steps:
+                    step.run(record)
+            else:
+                for step in schedule.steps:
+                    step.trace(record, spans)
+            results = {name: slot.owned() for name, slot in schedule.outputs.items()}
+        finally:
+            for slot in schedule.slots:
+                slot.host = None
+        for name in self._passed:
+            if results[name] is feed[name] and feed[name] is not None:
+                results[name] = feed[name].copy()
+        for name in self._opaque:
+            results[name] = to_numpy(results[name])
+        return results
+
+
+class GpuLane(HostLane):
+    """It has a schedule for each choice of inputs and outputs that stay on the GPU."""
+
+    def __init__(self, plan: Plan, models: HostModels, warn: Warner, code: GpuCode, use_graphs: bool) -> None:
+        self._device, self._checker = code.device, FeedChecker(plan.signature)
+        self._schedules: dict[tuple[tuple[str, ...], bool], Schedule] = {}
+        with self._device:
+            self._gpu = Gpu(code, Memory(self._device), use_graphs and self._device.has_graphs)
+            try:
+                super().__init__(plan, models, warn)
+            except BaseException:
+                self.close()
+                raise
+
+    def _compile(self, gpu_inputs: tuple[str, ...] = (), gpu_outputs: bool = False) -> Schedule:
+        schedule = Compiler(self._plan, self._models, self._gpu, self._warn)(gpu_inputs, gpu_outputs)
+        self._schedules[gpu_inputs, gpu_outputs] = schedule
+        return schedule
+
+    def run(self, feed: Feed, record: Record, spans: list[Span] | None, gpu_inputs: tuple[str, ...], gpu_outputs: bool) -> dict[str, Any]:
+        with self._device:
+            schedule = self._schedules.get((gpu_inputs, gpu_outputs)) or self._compile(gpu_inputs, gpu_outputs)
+            if gpu_inputs:
+                feed = feed | {name: self._foreign(name, feed[name]) for name in gpu_inputs}
+            try:
+                return self._execute(schedule, feed, record, spans)
+            except BaseException:
+                self._gpu.memory.synchronize()  # queued work must not run into the next call
+                raise
+
+    def close(self) -> None:
+        with contextlib.suppress(DeviceError), self._device:
+            with contextlib.suppress(DeviceError):
+                self._gpu.memory.synchronize()
+                for segment in (s for schedule in self._schedules.values() for s in schedule.segments):
+                    segment.drop_graphs()
+            self._schedules.clear()
+            vars(self).pop("_schedule", None)
+            self._gpu.memory.close()
+
+    def _foreign(self, name: str, value: Any) -> Foreign:
+        array = read_foreign(name, value, self._device.info.index, self._gpu.memory.stream)
+        port = next(port for port in self._plan.signature.inputs if port.name == name)
+        self._checker.check(port, array.dtype, array.shape)
+        return array
+
+
+class LanePool:
+    """Makes lanes as concurrent calls need them. Beyond `limit`, a call waits its turn."""
+
+    def __init__(self, make: Callable[[], HostLane], limit: int) -> None:
+        self._make, self._limit = make, limit
+        self._changed = threading.Condition(lock := threading.Lock())
+        self._lock = lock
+        self._idle: list[HostLane] = []
+        self._busy = self._waiting = 0
+        self._closed = False
+
+    def take(self) -> HostLane:
+        with self._lock:
+            while self._busy == self._limit and not self._closed:
+                self._sleep()
+            if self._closed:
+                raise PartitionerError("the session is closed; open a new one")
+            self._busy += 1
+            if self._idle:
+                return self._idle.pop()  # the most recently used, whose buffers and graphs are warm
+        try:
+            return self._make()
+        except BaseException:
+            self.give_back(None)
+            raise
+
+    def give_back(self, lane: HostLane | None) -> None:
+        """None frees the place of a lane that has been closed."""
+        with self._lock:
+            self._busy -= 1
+            if lane is not None:
+                self._idle.append(lane)
+            if self._waiting:
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        """Waits for the calls in flight."""
+        with self._lock:
+            self._closed = True
+            self._changed.notify_all()
+            while self._busy:
+                self._sleep()
+            lanes, self._idle = self._idle, []
+            del self._make
+        for lane in lanes:
+            lane.close()
+
+    def _sleep(self) -> None:
+        self._waiting += 1
+        try:
+            self._changed.wait()
+        finally:
+            self._waiting -= 1

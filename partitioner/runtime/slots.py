@@ -1,0 +1,42 @@
+"""Where a tensor lives during a call."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from partitioner.kernels.memory import Buffer
+
+
+class Slot:
+    """One tensor of one lane. The schedule knows, for each step, which of its copies are valid."""
+
+    __slots__ = ("buffer", "dtype", "host", "name", "pinned", "shape", "view")
+
+    buffer: Buffer  # on the GPU, and shared with tensors whose lifetimes do not overlap
+    pinned: Buffer
+
+    def __init__(self, name: str, dtype: np.dtype[Any]) -> None:
+        self.name, self.dtype = name, dtype
+        self.host: Any = None
+        self.shape: tuple[int, ...] = ()  # of the copy on the GPU
+        self.view: NDArray[Any] | None = None  # of `pinned`
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def pinned_view(self, shape: tuple[int, ...]) -> NDArray[Any]:
+        view = self.view
+        if view is None or view.shape != shape:
+            self.view = None  # the buffer may move, or fail to
+            view = self.view = self.pinned.view(shape, self.dtype)
+        return view
+
+    def owned(self) -> Any:
+        """The host's value, copied if a later call would overwrite it."""
+        value = self.host
+        return value.copy() if value is self.view and value is not None else value
