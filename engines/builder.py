@@ -131,5 +131,6 @@ def _compare(request: Request, inputs: list[Any], outputs: list[Any]) -> None:
 def _plain(message: str) -> str:
     """Without source positions, and without the CUDA error that a missing driver adds."""
     message = message.split("[checkMacros.cpp")[0]
-    message = re.sub(r"\s*In \S+ at /\S+:\d+|^\[\w+\.cpp::\S+\] |^Assertion failed: ", "", message)
-    return " ".join(message.split())[:600]
+    message = re.sub(r"\s*In \S+ at /\S+:\d+|\[\w+\.(?:cpp|h)::?\d*[^]]*\] ", "", message)
+    message = re.sub(r"^Assertion failed: .*?: |\w+::\w+: Error Code \d+: ", "", message)
+    return " ".join(message.split()).replace("( ", "(").removeprefix("Invalid Node - ")[:600]

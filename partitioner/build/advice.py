@@ -27,7 +27,9 @@ def advise(job: Job, current: Partition) -> list[Advice]:
         gain = current.predicted_ns - other.predicted_ns
         if gain > _WORTH_SAYING * current.predicted_ns:
             count = f"{current.engines} engine{'s become' if current.engines != 1 else ' becomes'} {other.engines}"
-            effect = count if other.engines != current.engines else "the engines stay as many"
+            effect = count if other.engines != current.engines else f"a call is {gain / current.predicted_ns:.0%} shorter"
+            if current.engines and not other.engines:
+                effect = "the whole model stays on the CPU"
             found.append(Advice(f"{words}, {effect}", other.engines, gain / 1e3))
     return sorted(found, key=lambda advice: -advice.predicted_gain_us)
 

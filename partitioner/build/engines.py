@@ -32,12 +32,21 @@ class EngineBuilder:
         while True:
             partition = job.planner()
             blocks = [block for block in every_block(partition.blocks) if block.device == TENSORRT]
-            results = self._round(blocks)
-            failed = {block: failure for block, (_, failure) in results.items() if failure is not None}
+            failed = self._unparsable(blocks)
             if not failed:
-                return partition, {block: outcome for block, (outcome, _) in results.items()}
+                results = self._round(blocks)
+                failed = {block: failure for block, (_, failure) in results.items() if failure is not None}
+                if not failed:
+                    return partition, {block: outcome for block, (outcome, _) in results.items()}
             verdicts = [repair.diagnose(job, block, failure, self._retry) for block, failure in failed.items()]
             repair.apply(job, {node: reason for found in verdicts for node, reason in found.items()})
+
+    def _unparsable(self, blocks: list[Block]) -> dict[Block, Failure]:
+        """A repair changes its neighbours too, so find the likely failures before building them."""
+        sized_by_data = self._job.subgraphs.analysis.sized_by_data
+        risky = [block for block in blocks if len(blocks) > 1 and any(map(sized_by_data, block.nodes))]
+        failures = {block: self._attempt(block, keep=False, build=False)[1] for block in risky}
+        return {block: failure for block, failure in failures.items() if failure is not None}
 
     def _round(self, blocks: list[Block]) -> dict[Block, tuple[Outcome, Failure | None]]:
         done = itertools.count(1)
@@ -62,16 +71,18 @@ class EngineBuilder:
     def _retry(self, block: Block) -> Failure | None:
         return self._attempt(block, keep=self._check_numbers is not None)[1]
 
-    def _attempt(self, block: Block, keep: bool = True) -> tuple[Outcome, Failure | None]:
+    def _attempt(self, block: Block, *, keep: bool = True, build: bool = True) -> tuple[Outcome, Failure | None]:
         job = self._job
         with self._model_lock:
             twin, owners = job.twin(block)
-            form = job.subgraphs.form(twin, block.inputs, block.outputs)
+            form = job.subgraphs.form(twin, block.inputs, block.outputs, build=build)
         outcome = job.service.build(form.request) if keep else Outcome(job.service.probe(form.request), "", False)
         reply = outcome.reply
+        if not reply.error and not keep:
+            return outcome, None
         if not reply.error:
             with self._model_lock:
-                return outcome, self._check_numbers and self._check_numbers(block, outcome)
+                return outcome, self._check_numbers(block, outcome) if self._check_numbers else None
         by_name: dict[str | None, ir.Node] = {node.name: node for node in block.nodes}
         return outcome, Failure(
             Reason.BUILD_FAILED,

@@ -14,7 +14,8 @@ from partitioner.planning.blocks import TENSORRT, Block
 from partitioner.planning.shapes.size import origins
 from partitioner.planning.verdicts import Reason, Rejection
 
-_NAMED_SUSPECTS = 3
+_SUSPECTS = 8
+_NEAREST = 12
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,22 @@ def diagnose(job: Job, block: Block, failure: Failure, attempt: Attempt) -> dict
         if sources and guilty not in sources:
             words = f"its size is computed from data, and the engine failed with it: {failure.words}"
             return dict.fromkeys(sources, Rejection(Reason.DATA_DEPENDENT, words))
-    if guilty is None and len(block.nodes) > 1:
-        for node in failure.named[:_NAMED_SUSPECTS]:
-            if alone := _fails_alone(job, block, node):
-                return alone
-        log.info("Narrowing a failure among %d nodes: %s", len(block.nodes), failure.words)
-        guilty, failure = _first_failing(job, block, failure, attempt)
-        if failure.reason == Reason.BUILD_FAILED and (alone := _fails_alone(job, block, guilty)):
-            return alone
-    return {guilty or block.nodes[0]: Rejection(failure.reason, failure.words)}
+    if guilty is not None or len(block.nodes) == 1:
+        node = guilty or block.nodes[0]
+        by_data = failure.reason == Reason.BUILD_FAILED and analysis.sized_by_data(node)
+        return {node: Rejection(Reason.DATA_DEPENDENT if by_data else failure.reason, failure.words)}
+
+    # Small trials around likely nodes cost far less than a search over prefixes of the block.
+    words = failure.words.lower()
+    mentioned = [node for node in block.nodes if len(node.op_type) > 3 and node.op_type.lower() in words]
+    suspects = [*failure.named[:_SUSPECTS], *(mentioned if len(mentioned) <= _SUSPECTS else ())]
+    if found := _confirmed(job, block, suspects, attempt):
+        return found
+    log.info("Narrowing a failure among %d nodes: %s", len(block.nodes), failure.words)
+    guilty, failure = _first_failing(job, block, failure, attempt)
+    alike = [node for node in block.nodes if _context(node) == _context(guilty) and node is not guilty]
+    found = _confirmed(job, block, alike, attempt, give_up=True)
+    return {guilty: Rejection(failure.reason, failure.words), **found}
 
 
 def apply(job: Job, verdicts: dict[ir.Node, Rejection]) -> None:
@@ -69,13 +77,37 @@ def _origins(job: Job, values: Sequence[ir.Value]) -> frozenset[object]:
     return origins(size for value in values for size in job.subgraphs.analysis.fact(value).shape or ())
 
 
-def _fails_alone(job: Job, block: Block, node: ir.Node) -> dict[ir.Node, Rejection]:
-    """The node and all like it, if it cannot be built even by itself."""
-    probe = job.planner.marker.probe
-    if not probe(node, build=True):
-        return {}
-    alike = [other for other in block.nodes if other.op_type == node.op_type and probe.signature(other) == probe.signature(node)]
-    return {other: Rejection(Reason.BUILD_FAILED, probe(other, build=True) or "") for other in alike}
+def _context(node: ir.Node) -> list[str]:
+    sources = [None if v is None or v.const_value is not None else v.producer() for v in node.inputs]
+    return [other.op_type if other else "" for other in (node, *sources)]
+
+
+def _part(job: Job, block: Block, nodes: list[ir.Node]) -> Block:
+    own = set(nodes)
+    later = {*block.outputs, *(v for node in block.nodes if node not in own for v in job.subgraphs.reads(node))}
+    outputs = [value for node in nodes for value in node.outputs if value in later]
+    return Block(TENSORRT, nodes, inputs=job.subgraphs.inputs(nodes), outputs=outputs)
+
+
+def _confirmed(
+    job: Job, block: Block, suspects: Sequence[ir.Node], attempt: Attempt, *, give_up: bool = False
+) -> dict[ir.Node, Rejection]:
+    """The suspects whose nearest ancestors work without them, and fail with them."""
+    position = {node: index for index, node in enumerate(block.nodes)}
+    found: dict[ir.Node, Rejection] = {}
+    for tried, suspect in enumerate(dict.fromkeys(suspects)):
+        if give_up and tried - len(found) >= _SUSPECTS:
+            break
+        near, edge = [], [position[suspect]]
+        while edge and len(near) < _NEAREST:  # the latest first, which keeps the set convex
+            near.append(node := block.nodes[edge.pop()])
+            sources = (value.producer() for value in job.subgraphs.reads(node))
+            edge = sorted({*edge, *(position[s] for s in sources if s in position and s not in found)})
+        near.reverse()
+        failure = attempt(_part(job, block, near))
+        if failure is not None and (len(near) == 1 or attempt(_part(job, block, near[:-1])) is None):
+            found[suspect] = Rejection(failure.reason, failure.words)
+    return found
 
 
 def _first_failing(job: Job, block: Block, failure: Failure, attempt: Attempt) -> tuple[ir.Node, Failure]:
@@ -83,10 +115,7 @@ def _first_failing(job: Job, block: Block, failure: Failure, attempt: Attempt) -
     failures = {len(block.nodes): failure}
 
     def fails(count: int) -> bool:
-        nodes = block.nodes[:count]
-        later = {*block.outputs, *(value for node in block.nodes[count:] for value in job.subgraphs.reads(node))}
-        outputs = [value for node in nodes for value in node.outputs if value in later]
-        found = attempt(Block(TENSORRT, nodes, inputs=job.subgraphs.inputs(nodes), outputs=outputs))
+        found = attempt(_part(job, block, block.nodes[:count]))
         if found is not None:
             failures[count] = found
         return found is not None

@@ -123,6 +123,12 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
     return inputs[index] if index < len(inputs) else None
 
 
+def producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
+    """The node that writes the value, if it is one of these standard operators."""
+    node = None if value is None or value.const_value is not None else value.producer()
+    return node if node is not None and node.domain == "" and node.op_type in ops else None
+
+
 def constant(value: ir.Value | None) -> NDArray[Any] | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 

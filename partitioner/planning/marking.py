@@ -14,7 +14,7 @@ from partitioner.planning.verdicts import Reason, Rejection
 
 class Marker:
     def __init__(self, subgraphs: Subgraphs, selection: Selection, rules: Rules, probe: Prober) -> None:
-        self._subgraphs, self._selection, self._rules, self.probe = subgraphs, selection, rules, probe
+        self._subgraphs, self._selection, self._rules, self._probe = subgraphs, selection, rules, probe
         self._verdicts: dict[ir.Node, Rejection | None] = {}
         self._by_rule: dict[ir.Node, Rejection | None] = {}
 
@@ -22,7 +22,7 @@ class Marker:
         """None if the node may go into an engine."""
         if node not in self._verdicts:
             verdict = self._own_verdict(node, shapes_known=True)
-            if verdict is None and (words := self.probe(node)):
+            if verdict is None and (words := self._probe(node)):
                 verdict = Rejection(Reason.CONTROL_FLOW if bodies(node) else Reason.OPERATOR, words)
             self._verdicts[node] = verdict
         return self._verdicts[node]

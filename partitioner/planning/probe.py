@@ -32,10 +32,10 @@ class Prober:
         self._subgraphs, self._analysis, self._ask = subgraphs, subgraphs.analysis, ask
         self._replies: dict[Hashable, Reply] = {}
 
-    def __call__(self, node: ir.Node, *, build: bool = False) -> str | None:
+    def __call__(self, node: ir.Node) -> str | None:
         """TensorRT's words, if it refuses the node."""
-        build = build or node.op_type in _BUILT or bool(node.domain)
-        key = self.signature(node), build
+        build = node.op_type in _BUILT or bool(node.domain)
+        key = self._signature(node)
         if (reply := self._replies.get(key)) is not None and not reply.error:
             return None
         form = self._form(node, build)
@@ -43,7 +43,7 @@ class Prober:
             reply = self._replies[key] = self._ask(form.request)
         return form.restore(reply.error) or None
 
-    def signature(self, node: ir.Node) -> Hashable:
+    def _signature(self, node: ir.Node) -> Hashable:
         """Nodes with equal signatures get the same verdict."""
         if node.attributes and bodies(node):
             return node

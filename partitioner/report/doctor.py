@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
+import logging
 import platform
 import tempfile
 import warnings
@@ -91,6 +92,7 @@ def _trial(gpu: GpuInfo | None) -> Iterator[Finding]:
     import numpy as np
     import onnx
 
+    logging.getLogger("partitioner").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory(prefix="partitioner-") as folder, warnings.catch_warnings(action="ignore"):
         bundle = Path(folder, "trial")
         try:

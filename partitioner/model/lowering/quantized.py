@@ -8,14 +8,14 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from partitioner.model.graph import attribute, constant, operand
+from partitioner.model.graph import attribute, constant, operand, producer
 from partitioner.model.lowering.emit import Emitter, NotCovered, Results, require
 
 
 def rescaled_product(e: Emitter) -> Results:
     """Mul(Cast(MatMulInteger or ConvInteger), Mul(input scale, weight scale)), met at the Mul."""
     operands = [e.input(0), e.input(1)]
-    cast, scales = operands if _is(operands[0], "Cast") else operands[::-1]
+    cast, scales = operands if producer(operands[0], "Cast") else operands[::-1]
     product = _producer(_producer(cast, "Cast").inputs[0], "MatMulInteger", "ConvInteger")
     x, x_scale = _unquantised(product.inputs[0], operand(product, 2))
     factors = list(_producer(scales, "Mul").inputs)
@@ -67,7 +67,7 @@ def dequantize_linear(e: Emitter) -> Results:
 def _right_operand(
     e: Emitter, quantised: ir.Value | None, scale: ir.Value | None, zero: ir.Value | None
 ) -> ir.Value:
-    if _is(quantised, "DynamicQuantizeLinear"):
+    if producer(quantised, "DynamicQuantizeLinear"):
         value, own_scale = _unquantised(quantised, zero)
         require(own_scale is scale)
         return value
@@ -100,13 +100,8 @@ def _weights(
     return np.asarray((stored.astype(np.float32) - parts[0]) * parts[1], factor.dtype)
 
 
-def _is(value: ir.Value | None, *ops: str) -> bool:
-    node = None if value is None or value.const_value is not None else value.producer()
-    return node is not None and node.domain == "" and node.op_type in ops
-
-
 def _producer(value: ir.Value | None, *ops: str) -> ir.Node:
-    if value is None or not _is(value, *ops) or (node := value.producer()) is None:
+    if (node := producer(value, *ops)) is None:
         raise NotCovered
     return node
 

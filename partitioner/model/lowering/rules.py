@@ -16,8 +16,10 @@ _MICROSOFT = "com.microsoft"
 _MICROSOFT_OPSET = 11  # the rules use Range, and Clip with inputs
 
 EXACT: dict[tuple[str, str], Rule] = {
+    ("", "Add"): standard.add_zeros,
     ("", "Attention"): standard.attention,
     ("", "LayerNormalization"): standard.layer_norm,
+    ("", "Resize"): standard.repeat_1d,
     ("", "Trilu"): standard.trilu,
     (_MICROSOFT, "Attention"): attention.attention,
     (_MICROSOFT, "BiasGelu"): fused.gelu,

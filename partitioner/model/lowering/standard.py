@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
+from partitioner.model.graph import attribute, constant, producer
 from partitioner.model.infer import anonymous, kind_in
 from partitioner.model.lowering.emit import Emitter, NotCovered, Results, require
 from partitioner.model.opsets import same_meaning, schema
@@ -15,6 +16,32 @@ def trilu(e: Emitter) -> Results:
     """TensorRT takes a missing `upper` to be 0; ONNX says 1."""
     e.node.attributes.setdefault("upper", ir.AttrInt64("upper", 1))
     raise NotCovered
+
+
+def add_zeros(e: Emitter) -> Results:
+    """`x + zeros_like(x)`. After a Conv, TensorRT takes the zeros for a bias and fails to build."""
+    for x, other in (e.node.inputs, e.node.inputs[::-1]):
+        fill = producer(other, "ConstantOfShape")
+        shape = None if fill is None else producer(fill.inputs[0], "Shape")
+        if fill is not None and shape is not None and shape.inputs[0] is x and not shape.attributes:
+            value = attribute(fill, "value")
+            require(value is None or not value.numpy().any())
+            return [e("Identity", x)]
+    raise NotCovered
+
+
+def repeat_1d(e: Emitter) -> Results:
+    """A nearest Resize of a sequence by a whole factor, on which TensorRT's builder can assert."""
+    x, scales = e.input(0), constant(e.optional(2))
+    e.covers("coordinate_transformation_mode cubic_coeff_a mode nearest_mode", inputs=3)
+    modes = [e.attribute(name) for name in ("coordinate_transformation_mode", "nearest_mode")]
+    require(e.attribute("mode", "nearest") == "nearest" and modes == ["asymmetric", "floor"])
+    if scales is None or scales.shape != (3,) or list(scales) != [1, 1, round(scales[2])]:
+        raise NotCovered
+    dims, factors = kind_in(e.model, x).dims, scales.astype("int64")
+    require(dims is None or dims[-1] is None)
+    repeated = e("Expand", e.unsqueeze(x, 3), e.const(factors[2:]))
+    return [e("Reshape", repeated, e("Mul", e("Shape", x), e.const(factors)))]
 
 
 def layer_norm(e: Emitter) -> Results:

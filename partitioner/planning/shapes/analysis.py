@@ -76,6 +76,8 @@ class Analysis:
         self._model, self._seen, self.sizing = model, seen, sizing
         self._facts: dict[ir.Value, Fact] = {}
         self.wanted: set[Hashable] = set()  # the values that only a run can tell about
+        self._rankless: set[ir.Value] = set()  # known to vary in rank, whatever a run shows
+        self.counted: set[Hashable] = set()  # those of them that lack only a typical size
         self.from_data: set[ir.Value] = set()  # size operands computed from more than shapes
         symbols: dict[Hashable, Size] = {}
         for value in model.graph.inputs:
@@ -111,6 +113,7 @@ class Analysis:
 
     def by_data(self, value: ir.Value, axis: int, most: Size) -> Size:
         seen = [shape[axis] for shape in self._seen.shapes(value).values()]
+        self.counted.add(value)
         typical = min(seen[0] if seen else 1, hi(most))
         sampled = isinstance(most, Expr) and most.sampled
         return symbol(Atom(0, typical, hi(most), sampled, frozenset({value})))
@@ -154,11 +157,14 @@ class Analysis:
             self._visit(body)
         condition = Operands(self, node).sizes(0)[0]
         shapes: list[Sequence[Size] | None] = []
-        for pair in zip(*(body.outputs for body in branches(node)), strict=True):
-            one, other = (self.fact(value).shape for value in pair)
+        for value, *pair in zip(node.outputs, *(body.outputs for body in branches(node)), strict=True):
+            one, other = (self.fact(source).shape for source in pair)
             if lo(condition) == hi(condition):
                 shapes.append(one if lo(condition) else other)
-            elif one is None or other is None or len(one) != len(other):
+            elif one is None or other is None:
+                shapes.append(None)
+            elif len(one) != len(other):
+                self._rankless.add(value)
                 shapes.append(None)
             else:
                 shapes.append([choose(condition, a, b) for a, b in zip(one, other, strict=True)])
@@ -169,7 +175,10 @@ class Analysis:
         if not kind.known:
             self.wanted.add(value)
             kind = self._seen.kinds.get(value, kind)
-        if kind.container:
+        if kind.container or value in self._rankless:
+            return Fact(kind, None)
+        if shape is None and kind.dims is None and not self._rankless.isdisjoint(node.inputs):
+            self._rankless.add(value)
             return Fact(kind, None)
         if shape is not None and kind.dims is not None:
             agree = len(shape) == len(kind.dims)

@@ -40,7 +40,7 @@ def derive(
             if all(given.shapes[MIN] == given.shapes[MAX] for given in ranges.values()):
                 del made[1:]
             feeds = list({id(feed): feed for feed in (*made, *samples)}.values())
-            seen = observe(feeds, asked)
+            seen = observe(feeds, asked, () if peaks else analysis.counted)
             if 0 not in seen.failures:
                 break
         for run, words in seen.failures.items():

@@ -58,10 +58,13 @@ class Observer:
     peaks: bool = False
     keep: set[ir.Value] = field(default_factory=set)
 
-    def __call__(self, feeds: Sequence[Feed], wanted: Collection[Hashable]) -> Observations:
+    def __call__(self, feeds: Sequence[Feed], wanted: Collection[Hashable], once: Collection[Hashable] = ()) -> Observations:
+        """The wanted values in `once` are needed from the first feed only."""
         self._seen, self._reads = Observations(), Reads()
         self._chosen: set[ir.Node] = set()
         self._opened: set[ir.Node] = set()
+        self._choose(self.model.graph, set(wanted).difference(once))
+        self._every_run = set(self._chosen)
         self._choose(self.model.graph, set(wanted))
         runs = {
             run: {value: feed[name_of(value)] for value in self.model.graph.inputs}
@@ -87,15 +90,19 @@ class Observer:
         return found
 
     def _run(self, graph: ir.Graph, runs: dict[int, Values], taken: bool) -> None:
-        nodes = [node for node in graph if node in self._chosen]
+        chosen = (node for node in graph if node in self._chosen)
+        nodes = sorted(chosen, key=lambda node: node not in self._every_run)  # ancestors stay first
         last_read = {value: index for index, node in enumerate(nodes) for value in self._reads(node)}
         last_read.update(dict.fromkeys(graph.outputs, len(nodes)))
         start = 0
+        shared = sum(node in self._every_run for node in nodes)
         for index, node in enumerate(nodes):
+            if index == shared and graph is self.model.graph:
+                runs = {0: runs[0]}
             if node in self._opened:
                 self._branch(node, runs, taken)
                 start = index + 1
-            elif index + 1 in (len(nodes), start + _SEGMENT) or nodes[index + 1] in self._opened:
+            elif index + 1 in (len(nodes), shared, start + _SEGMENT) or nodes[index + 1] in self._opened:
                 segment, start = nodes[start : index + 1], index + 1
                 kept = {v for n in segment for v in written(n) if last_read.get(v, 0) > index}
                 self._segment(segment, kept, runs, taken)

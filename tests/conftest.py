@@ -1,0 +1,92 @@
+import functools
+import itertools
+import os
+import tempfile
+from types import SimpleNamespace
+
+import pytest
+
+import partitioner
+from partitioner.cli.main import run
+from partitioner.engines import pool
+from partitioner.kernels.device import gpu_info
+from tests.simulation import simulated
+
+
+@functools.cache
+def missing_gpu():
+    try:
+        gpu_info(0)
+    except partitioner.DeviceError as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and missing_gpu():
+        pytest.skip(f"needs a GPU: {missing_gpu()}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setitem(os.environ, "PARTITIONER_CACHE_DIR", folder)
+        yield
+
+
+@pytest.fixture
+def no_gpu():
+    if not missing_gpu():
+        pytest.skip("needs a machine with no GPU")
+
+
+@pytest.fixture
+def build(tmp_path):
+    """Builds with `fewest`, and keeps Neg on the CPU as the stand-in for an unsupported operator."""
+    numbers = itertools.count()
+
+    def build_bundle(proto, **options):
+        bundle = tmp_path / f"model{next(numbers)}.bundle"
+        options = {"strategy": "fewest", **options}
+        if not isinstance(proto, os.PathLike) and 'op_type: "Neg"' in "".join(map(str, proto.graph.node)):
+            options.setdefault("exclude_op", "Neg")
+        return bundle, partitioner.build(proto, bundle, **options)
+
+    return build_bundle
+
+
+@pytest.fixture
+def gpu():
+    with simulated() as device:
+        yield device
+
+
+@pytest.fixture
+def cli(capsys):
+    def command(*arguments):
+        capsys.readouterr()
+        status = run([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return command
+
+
+@pytest.fixture
+def sabotage(monkeypatch):
+    """Runs a statement in the worker before each real build of a model that holds the operator."""
+
+    def arrange(op, statement):
+        code = f"""
+import os, time
+from partitioner.engines import builder, request
+real = builder.Builder.__call__
+def call(self, asked, folder, target):
+    if asked.build and {bytes([0x22, len(op), *op.encode()])!r} in asked.model:
+        {statement}
+    return real(self, asked, folder, target)
+builder.Builder.__call__ = call
+"""
+        monkeypatch.setattr(pool, "START", f"exec({code!r}); {pool.START}")
+
+    return arrange
