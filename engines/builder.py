@@ -21,7 +21,7 @@ TYPE_NAMES = {
 }
 
 
-class _Refused(Exception):  # noqa: N818
+class _Refused(Exception):
     def __init__(self, words: str, node: int = -1) -> None:
         super().__init__(words)
         self.node = node
@@ -39,7 +39,9 @@ class Builder:
         """`folder` holds the weights. The engine is written to `target`, if there is one."""
         trt, started = self._trt, time.perf_counter()
         self._logger.take()
-        network = self._builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        network = self._builder.create_network(
+            1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        )
         network.name = "block"  # unnamed networks are numbered, which changes the engine's bytes
         parser = trt.OnnxParser(network, self._logger)  # it owns the weights until the build ends
         try:
@@ -62,7 +64,9 @@ class Builder:
             words = f"TensorRT's parser refuses {error.node_operator()}"
         return _Refused(words, error.node())
 
-    def _build(self, request: Request, network: Any, inputs: list[Any], target: Path | None) -> bool:
+    def _build(
+        self, request: Request, network: Any, inputs: list[Any], target: Path | None
+    ) -> bool:
         """Returns whether the engine can be captured in a CUDA graph."""
         trt, config = self._trt, self._builder.create_builder_config()
         if not request.tf32:
@@ -109,23 +113,35 @@ def _compare(request: Request, inputs: list[Any], outputs: list[Any]) -> None:
         if len(tensor.shape) != len(request.shapes[tensor.name][0]):
             raise _Refused(f"TensorRT gives the input {tensor.name} another rank")
         if tensor.is_shape_tensor and tensor.dtype.name not in ("INT32", "INT64"):
-            raise _Refused(f"{tensor.name} decides a size, and only integers can do so from outside an engine")
-        if tensor.is_shape_tensor and (tensor.name not in request.values or -1 in tuple(tensor.shape)):
+            raise _Refused(
+                f"{tensor.name} decides a size, and only integers can do so from outside an engine"
+            )
+        if tensor.is_shape_tensor and (
+            tensor.name not in request.values or -1 in tuple(tensor.shape)
+        ):
             raise _Refused(f"{tensor.name} decides a size, and no range is known for its values")
     by_name = {tensor.name: tensor for tensor in outputs}
     for wanted in request.outputs:
         tensor = by_name[wanted.name]
         if (dtype := TYPE_NAMES.get(tensor.dtype.name, tensor.dtype.name)) != wanted.dtype:
-            raise _Refused(f"TensorRT makes {wanted.name} {dtype}, and ONNX makes it {wanted.dtype}")
+            raise _Refused(
+                f"TensorRT makes {wanted.name} {dtype}, and ONNX makes it {wanted.dtype}"
+            )
         try:
             shape = list(tensor.shape)
         except ValueError:
             raise _Refused(f"TensorRT cannot work out the rank of {wanted.name}") from None
         if wanted.shape is not None and (
             len(shape) != len(wanted.shape)
-            or any(own not in (-1, size) for own, size in zip(shape, wanted.shape, strict=True) if size is not None)
+            or any(
+                own not in (-1, size)
+                for own, size in zip(shape, wanted.shape, strict=True)
+                if size is not None
+            )
         ):
-            raise _Refused(f"TensorRT gives {wanted.name} the shape {shape}, and ONNX gives it {wanted.shape}")
+            raise _Refused(
+                f"TensorRT gives {wanted.name} the shape {shape}, and ONNX gives it {wanted.shape}"
+            )
 
 
 def _plain(message: str) -> str:

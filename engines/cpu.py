@@ -188,5 +188,7 @@ def _translated() -> Iterator[None]:
 def _plain(error: Exception) -> str:
     """The message without its status prefix and C++ source positions."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
-    text = re.sub(r"/\S+\.(?:cc|h):\d+ (?:[^()]*onnxruntime::[^()]*\([^()]*\)(?: const)? )?", "", text)
+    text = re.sub(
+        r"/\S+\.(?:cc|h):\d+ (?:[^()]*onnxruntime::[^()]*\([^()]*\)(?: const)? )?", "", text
+    )
     return " ".join(text.split())

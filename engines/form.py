@@ -47,7 +47,9 @@ def engine_form(
     for port in graph.input:
         low, _, high = shapes[port.name]
         fixed = [size if size == most else None for size, most in zip(low, high, strict=True)]
-        port.type.CopyFrom(onnx.helper.make_tensor_type_proto(port.type.tensor_type.elem_type, fixed))
+        port.type.CopyFrom(
+            onnx.helper.make_tensor_type_proto(port.type.tensor_type.elem_type, fixed)
+        )
     expected = [
         Expected(
             alias[port.name],
@@ -78,7 +80,7 @@ def _rename(graph: onnx.GraphProto, alias: dict[str, str]) -> dict[str, str]:
             node.name = name
             node.input[:] = [alias[value] for value in node.input]
             node.output[:] = [alias[value] for value in node.output]
-            scopes.extend(found.g for found in node.attribute if found.HasField("g"))  # noqa: B909
+            scopes.extend(found.g for found in node.attribute if found.HasField("g"))
         for group in (scope.input, scope.output, scope.initializer, scope.value_info):
             for item in group:
                 item.name = alias[item.name]

@@ -8,7 +8,9 @@ from typing import Any
 from partitioner.engines.request import Range
 
 
-def outside(feed: Mapping[str, Any], shapes: Mapping[str, Range], values: Mapping[str, Range]) -> str | None:
+def outside(
+    feed: Mapping[str, Any], shapes: Mapping[str, Range], values: Mapping[str, Range]
+) -> str | None:
     """Which input lies outside its range, if any does. Only those in `values` need hold data."""
     for name, span in shapes.items():
         if not _within(feed[name].shape, span):
@@ -21,4 +23,6 @@ def outside(feed: Mapping[str, Any], shapes: Mapping[str, Range], values: Mappin
 
 def _within(sizes: Sequence[int], span: Range) -> bool:
     low, _, high = span
-    return len(sizes) == len(low) and all(a <= n <= b for a, n, b in zip(low, sizes, high, strict=True))
+    return len(sizes) == len(low) and all(
+        a <= n <= b for a, n, b in zip(low, sizes, high, strict=True)
+    )

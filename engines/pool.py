@@ -73,9 +73,11 @@ class Pool:
         """A job too large for the memory that is left waits until it is alone."""
         with self._changed:
             self._changed.wait_for(
-                lambda: self._closed
-                or not self._busy
-                or (self._busy < self.jobs and self._reserved + need <= self._memory)
+                lambda: (
+                    self._closed
+                    or not self._busy
+                    or (self._busy < self.jobs and self._reserved + need <= self._memory)
+                )
             )
             if self._closed:
                 raise DeviceError("the build was stopped")
@@ -98,7 +100,13 @@ class _Worker:
     def __init__(self, setup: Setup) -> None:
         paths = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); {START}", paths],
+            [
+                sys.executable,
+                "-P",
+                "-c",
+                f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); {START}",
+                paths,
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -114,7 +122,9 @@ class _Worker:
         if self._greeting is None:
             self._greeting = self.exchange(None, _START_SECONDS)
         if self._greeting.toolchain is None:
-            raise DeviceError(f"cannot start TensorRT: {self._greeting.problem}; see `partitioner doctor`")
+            raise DeviceError(
+                f"cannot start TensorRT: {self._greeting.problem}; see `partitioner doctor`"
+            )
         return self._greeting
 
     def exchange(self, job: Job | None, seconds: float) -> Answer:

@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 REBUILD = "run `partitioner rebuild` on the bundle"
 
 
-class ShapeRefused(Exception):  # noqa: N818
+class ShapeRefused(Exception):
     """The shapes lie within the ranges, but the engine cannot run them together."""
 
 
@@ -31,18 +31,24 @@ class Loader:
         self.trt = flavour.load(toolchain.flavour)
         here = f"sm_{device.info.capability}"
         if toolchain.version != self.trt.__version__:
-            raise DeviceError(f"the engines were built by {toolchain}, and {self.trt.__version__} is installed; {REBUILD}")
+            raise DeviceError(
+                f"the engines were built by {toolchain}, and {self.trt.__version__} is installed; {REBUILD}"
+            )
         if toolchain.platform != flavour.this_platform():
-            raise DeviceError(f"the engines were built for {toolchain.platform}, and this is {flavour.this_platform()}; {REBUILD}")
+            raise DeviceError(
+                f"the engines were built for {toolchain.platform}, and this is {flavour.this_platform()}; {REBUILD}"
+            )
         if toolchain.target not in (flavour.PORTABLE, here):
-            raise DeviceError(f"the engines were built for {toolchain.target}, and the {device.info.name} is {here}; {REBUILD}")
+            raise DeviceError(
+                f"the engines were built for {toolchain.target}, and the {device.info.name} is {here}; {REBUILD}"
+            )
         self._logger = flavour.logger(self.trt)
         flavour.load_plugins(self.trt, plugins)
         with device:
             self._runtime = self.trt.Runtime(self._logger)
 
     def load(self, data: bytes, runtime_cache: bytes = b"") -> Engine:
-        self._logger.take()
+        self.errors()
         if self.rtx:
             self._check_validity(data)
         engine = self._runtime.deserialize_cuda_engine(data)
@@ -50,9 +56,12 @@ class Loader:
             raise DeviceError(f"TensorRT cannot load an engine: {self.last_error()}; {REBUILD}")
         return Engine(self, engine, runtime_cache)
 
+    def errors(self) -> list[str]:
+        """Those logged on this thread since the last call."""
+        return list(self._logger.take())
+
     def last_error(self) -> str:
-        errors = self._logger.take()
-        return str(errors[0]) if errors else "it gave no reason"
+        return next(iter(self.errors()), "it gave no reason")
 
     def _check_validity(self, data: bytes) -> None:
         validity, bits = self._runtime.get_engine_validity(data[: self._runtime.engine_header_size])
@@ -63,7 +72,9 @@ class Loader:
             if "UNSUPPORTED_CC" in causes and self.device.info.capability >= 80:
                 remedy = f"install classic TensorRT with `pip install tensorrt`, and {REBUILD}"
             words = ", ".join(causes) or self.last_error()
-            raise DeviceError(f"TensorRT-RTX cannot run the engines on the {self.device.info.name} ({words}); {remedy}")
+            raise DeviceError(
+                f"TensorRT-RTX cannot run the engines on the {self.device.info.name} ({words}); {remedy}"
+            )
 
 
 class Engine:
@@ -78,24 +89,43 @@ class Engine:
         self.outputs = [output_name(index) for index in range(len(names) - count)]
         if sorted(names) != sorted([*self.inputs, *self.outputs]):
             raise DeviceError(f"an engine has unexpected inputs and outputs: {names}; {REBUILD}")
-        self.on_host = {name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST}
-        # The configuration and the cache must outlive every context.
-        self._config = self._cache = None
+        self.on_host = {
+            name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST
+        }
+        # The cache and the configurations must outlive every context.
+        self._cache: Any = None
+        self._configs: dict[bool, Any] = {}
         if loader.rtx:
-            self._config = engine.create_runtime_config()
-            self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
-            self._cache = self._config.create_runtime_cache()
+            self._configs = {eager: engine.create_runtime_config() for eager in (False, True)}
+            self._cache = self._configs[False].create_runtime_cache()
             if runtime_cache:
                 self._cache.deserialize(runtime_cache)  # one made elsewhere is ignored
-            self._config.set_runtime_cache(self._cache)
+            for config in self._configs.values():
+                config.set_execution_context_allocation_strategy(
+                    trt.ExecutionContextAllocationStrategy.USER_MANAGED
+                )
+                config.set_runtime_cache(self._cache)
+            self._configs[
+                True
+            ].dynamic_shapes_kernel_specialization_strategy = (
+                trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            )
 
-    def context(self) -> Context:
-        """With TensorRT-RTX, this compiles the kernels that the runtime cache lacks."""
-        how = self._config or self.loader.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+    def context(self, *, eager: bool = False) -> Context:
+        """With TensorRT-RTX, this compiles the kernels that the runtime cache lacks.
+
+        For a new shape it then runs general kernels, and swaps in better ones once they have compiled
+        in the background. An `eager` context waits for those instead, as a CUDA graph needs.
+        """
+        how = self._configs.get(
+            eager, self.loader.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        )
         with self._lock:
             context = self._engine.create_execution_context(how)
         if context is None:
-            raise DeviceError(f"TensorRT cannot create an execution context: {self.loader.last_error()}")
+            raise DeviceError(
+                f"TensorRT cannot create an execution context: {self.loader.last_error()}"
+            )
         return Context(self, context)
 
     def runtime_cache(self) -> bytes:
@@ -112,20 +142,24 @@ class Context:
         self._shapes: dict[str, Shape] = {}
         self._addresses: dict[str, int] = {}
         self._allocators: dict[str, Any] = {}
-        self._scratch = 0, 0
 
-    def configure(self, shapes: Sequence[Shape], addresses: Sequence[int]) -> tuple[list[Shape | None], int]:
+    def configure(
+        self, shapes: Sequence[Shape], addresses: Sequence[int]
+    ) -> tuple[list[Shape | None], int]:
         """Set the inputs. Returns the outputs' shapes, None where data decides, and the scratch size.
 
         The values of inputs on the host must be in place, since shapes are computed from them.
         """
         context, engine = self._context, self._engine
+        self._loader.errors()  # those of earlier work
         for name, shape in zip(engine.inputs, shapes, strict=True):
             if self._shapes.get(name) != shape:
                 self._shapes.pop(name, None)
                 if not context.set_input_shape(name, shape):
                     raise ShapeRefused(self._loader.last_error())
                 self._shapes[name] = shape
+        for name in engine.on_host:  # binding again is what tells TensorRT of new values
+            self._addresses.pop(name, None)
         self._bind(engine.inputs, addresses)
         try:
             if missing := context.infer_shapes():
@@ -133,7 +167,9 @@ class Context:
         except RuntimeError:
             raise ShapeRefused(self._loader.last_error()) from None
         found = [tuple(context.get_tensor_shape(name)) for name in engine.outputs]
-        return [None if -1 in shape else shape for shape in found], context.update_device_memory_size_for_shapes()
+        return [
+            None if -1 in shape else shape for shape in found
+        ], context.update_device_memory_size_for_shapes()
 
     def place(self, outputs: Sequence[Buffer], by_data: Sequence[bool], scratch: Buffer) -> None:
         """TensorRT will grow the buffers of the outputs that are `by_data` as it runs."""
@@ -143,9 +179,9 @@ class Context:
             if grows and name not in self._allocators:
                 self._allocators[name] = _allocator_type(self._loader.trt)(buffer)
                 self._context.set_output_allocator(name, self._allocators[name])
-        if self._scratch != (scratch.address, scratch.size):
-            self._scratch = scratch.address, scratch.size
-            self._context.set_device_memory(*self._scratch)
+        self._context.set_device_memory(scratch.address, scratch.size)
+        if errors := self._loader.errors():  # a refusal is only logged, and keeps the old address
+            raise DeviceError(f"TensorRT refused its memory: {errors[0]}")
 
     def enqueue(self, stream: int) -> None:
         if not self._context.execute_async_v3(stream):
@@ -164,13 +200,17 @@ class Context:
         return shape
 
     def can_capture(self, stream: int) -> bool:
-        return not self._allocators and (not self._loader.rtx or self._context.is_stream_capturable(stream))
+        return not self._allocators and (
+            not self._loader.rtx or self._context.is_stream_capturable(stream)
+        )
 
     def _bind(self, names: Sequence[str], addresses: Sequence[int]) -> None:
         for name, address in zip(names, addresses, strict=True):
             if self._addresses.get(name) != address:
                 if not self._context.set_tensor_address(name, address):
-                    raise DeviceError(f"TensorRT refused the address of {name}: {self._loader.last_error()}")
+                    raise DeviceError(
+                        f"TensorRT refused the address of {name}: {self._loader.last_error()}"
+                    )
                 self._addresses[name] = address
 
 
@@ -191,7 +231,9 @@ def _allocator_type(trt: Any) -> Callable[[Buffer], Any]:
                 return 0
             return self._buffer.address
 
-        def reallocate_output_async(self, name: str, memory: Any, size: int, alignment: int, stream: int) -> int:
+        def reallocate_output_async(
+            self, name: str, memory: Any, size: int, alignment: int, stream: int
+        ) -> int:
             return self.reallocate_output(name, memory, size, alignment)
 
         def notify_shape(self, name: str, shape: Any) -> None:

@@ -24,7 +24,10 @@ class SingleEngine:
             self._memory = memory = Memory(self._device)
         names = [*engine.inputs, *engine.outputs]
         self._pinned = {name: memory.buffer(pinned=True) for name in names}
-        self._bound = {name: self._pinned[name] if name in engine.on_host else memory.buffer() for name in names}
+        self._bound = {
+            name: self._pinned[name] if name in engine.on_host else memory.buffer()
+            for name in names
+        }
         self._key: object = None
         self._shapes: list[Shape | None] = []
 
@@ -47,26 +50,43 @@ class SingleEngine:
                 np.copyto(self._pinned[name].view(array.shape, array.dtype), array)
                 self._bound[name].reserve(array.nbytes)
                 if name not in engine.on_host and array.size:
-                    device.upload(self._bound[name].address, self._pinned[name].address, array.nbytes, stream)
+                    device.upload(
+                        self._bound[name].address, self._pinned[name].address, array.nbytes, stream
+                    )
                 key += [array.shape, name in engine.on_host and array.tobytes()]
             if [*key, self._memory.epoch] != self._key:
                 self._prepare(inputs)
                 self._key = [*key, self._memory.epoch]
             self._context.enqueue(stream)
             results = []
-            for index, (name, dtype, shape) in enumerate(zip(engine.outputs, self._types, self._shapes, strict=True)):
-                results.append(self._pinned[name].view(self._context.reported_shape(index) if shape is None else shape, dtype))
+            for index, (name, dtype, shape) in enumerate(
+                zip(engine.outputs, self._types, self._shapes, strict=True)
+            ):
+                results.append(
+                    self._pinned[name].view(
+                        self._context.reported_shape(index) if shape is None else shape, dtype
+                    )
+                )
                 if name not in engine.on_host and results[-1].size:
-                    device.download(self._pinned[name].address, self._bound[name].address, results[-1].nbytes, stream)
+                    device.download(
+                        self._pinned[name].address,
+                        self._bound[name].address,
+                        results[-1].nbytes,
+                        stream,
+                    )
             self._memory.synchronize()
         return [result.copy() for result in results]
 
     def _prepare(self, inputs: Sequence[NDArray[Any]]) -> None:
         self._key, engine = None, self._engine
         addresses = [self._bound[name].address for name in engine.inputs]
-        self._shapes, scratch = self._context.configure([array.shape for array in inputs], addresses)
+        self._shapes, scratch = self._context.configure(
+            [array.shape for array in inputs], addresses
+        )
         outputs = [self._bound[name] for name in engine.outputs]
         for buffer, dtype, shape in zip(outputs, self._types, self._shapes, strict=True):
             buffer.reserve(0 if shape is None else math.prod(shape) * dtype.itemsize)
         self._memory.scratch.reserve(scratch)
-        self._context.place(outputs, [shape is None for shape in self._shapes], self._memory.scratch)
+        self._context.place(
+            outputs, [shape is None for shape in self._shapes], self._memory.scratch
+        )

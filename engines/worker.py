@@ -71,11 +71,17 @@ def serve() -> None:
     while True:
         job = jobs.get()
         try:
-            answer = Answer(reply=builder(job.request, Path(job.folder), Path(job.target) if job.target else None))
+            answer = Answer(
+                reply=builder(
+                    job.request, Path(job.folder), Path(job.target) if job.target else None
+                )
+            )
         except OSError as error:
             answer = Answer(problem=error.strerror or str(error), errno=error.errno or 5)
         except (RuntimeError, ValueError, MemoryError) as error:
-            answer = Answer(reply=Reply(f"TensorRT raised {type(error).__name__}: {error}", transient=True))
+            answer = Answer(
+                reply=Reply(f"TensorRT raised {type(error).__name__}: {error}", transient=True)
+            )
         send(answers, answer)
 
 
@@ -96,7 +102,9 @@ def _start(setup: Setup) -> tuple[Builder, Answer]:
         chosen = "classic" if gpu is not None and flavour.installed("classic") else "rtx"
     trt = flavour.load(chosen)
     if chosen == "classic" and gpu is None:
-        raise DeviceError(f"classic TensorRT needs a GPU to build, and {absence}; use --tensorrt rtx")
+        raise DeviceError(
+            f"classic TensorRT needs a GPU to build, and {absence}; use --tensorrt rtx"
+        )
     if chosen == "rtx" and setup.plugins:
         raise DeviceError("plugin libraries need classic TensorRT; use --tensorrt classic")
     flavour.load_plugins(trt, setup.plugins)

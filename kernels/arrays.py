@@ -62,25 +62,42 @@ def read_foreign(name: str, value: Any, gpu: int, stream: int) -> Foreign:
     """With DLPack, the producer itself orders its work ahead of `stream`."""
     if hasattr(value, "__dlpack__"):
         if (index := value.__dlpack_device__()[1]) != gpu:
-            raise FeedError(f"input {name!r} is on GPU {index}, and the session is on GPU {gpu}; move it")
+            raise FeedError(
+                f"input {name!r} is on GPU {index}, and the session is on GPU {gpu}; move it"
+            )
         try:
             capsule = value.__dlpack__(stream=stream)
         except (BufferError, RuntimeError) as error:
             raise FeedError(f"input {name!r} cannot be shared: {error}") from error
         tensor = dl_tensor(capsule)
         if tensor.code not in _DL_KINDS or tensor.lanes != 1:
-            raise FeedError(f"input {name!r} has a type that NumPy lacks; convert it to the model's type")
-        dtype, shape = np.dtype(f"{_DL_KINDS[tensor.code]}{tensor.bits // 8}"), tuple(tensor.shape[: tensor.ndim])
-        strides = [step * dtype.itemsize for step in tensor.strides[: tensor.ndim]] if tensor.strides else None
+            raise FeedError(
+                f"input {name!r} has a type that NumPy lacks; convert it to the model's type"
+            )
+        dtype, shape = (
+            np.dtype(f"{_DL_KINDS[tensor.code]}{tensor.bits // 8}"),
+            tuple(tensor.shape[: tensor.ndim]),
+        )
+        strides = (
+            [step * dtype.itemsize for step in tensor.strides[: tensor.ndim]]
+            if tensor.strides
+            else None
+        )
         found = Foreign((tensor.data or 0) + tensor.byte_offset, shape, dtype, None, capsule)
     else:
         interface = value.__cuda_array_interface__
         # Before version 3 there is no stream, and the default one is the only safe guess.
         producer = interface.get("stream") if interface.get("version", 0) >= 3 else _LEGACY_STREAM
         strides, shape = interface.get("strides"), tuple(interface["shape"])
-        found = Foreign(interface["data"][0] or 0, shape, np.dtype(interface["typestr"]), producer, value)
+        found = Foreign(
+            interface["data"][0] or 0, shape, np.dtype(interface["typestr"]), producer, value
+        )
     dense = [math.prod(shape[axis + 1 :]) * found.dtype.itemsize for axis in range(len(shape))]
-    if strides and all(shape) and any(n > 1 and a != b for n, a, b in zip(shape, strides, dense, strict=True)):
+    if (
+        strides
+        and all(shape)
+        and any(n > 1 and a != b for n, a, b in zip(shape, strides, dense, strict=True))
+    ):
         raise FeedError(f"input {name!r} is not contiguous; pass a contiguous copy of it")
     return found
 
@@ -91,23 +108,36 @@ class DeviceArray:
     def __init__(self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype, self._device = shape, dtype, device
         self.address = device.allocate(max(math.prod(shape) * dtype.itemsize, 1))
-        device.retain()
         weakref.finalize(self, _free, device, self.address).atexit = False
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         address = self.address if all(self.shape) else 0
-        return {"shape": self.shape, "typestr": self.dtype.str, "data": (address, False), "version": 3}
+        return {
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": (address, False),
+            "version": 3,
+        }
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DL_CUDA, self._device.info.index
 
-    def __dlpack__(self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None) -> Any:
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: Any = None,
+    ) -> Any:
         """NumPy makes the capsule, which keeps this array alive; it never reads the memory."""
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a DeviceArray can be shared, but not copied or moved; use .numpy()")
         interface = self.__cuda_array_interface__ | {"data": (self.address, False)}
-        capsule = np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).__dlpack__()
+        capsule = np.asarray(
+            SimpleNamespace(__array_interface__=interface, owner=self)
+        ).__dlpack__()
         tensor = dl_tensor(capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
         return capsule
@@ -128,4 +158,3 @@ class DeviceArray:
 def _free(device: Device, address: int) -> None:
     with contextlib.suppress(DeviceError), device:
         device.free(address)
-    device.close()

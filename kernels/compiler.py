@@ -36,7 +36,9 @@ def compile_kernels(capability: int) -> bytes:
 
         status, program = nvrtc.nvrtcCreateProgram(source().encode(), b"kernels.cu", 0, [], [])
     except Exception as error:  # the kind depends on the version of cuda-bindings
-        raise DeviceError(f"NVRTC cannot be loaded ({error}); run `pip install nvidia-cuda-nvrtc`") from error
+        raise DeviceError(
+            f"NVRTC cannot be loaded ({error}); run `pip install nvidia-cuda-nvrtc`"
+        ) from error
     if status:
         raise DeviceError(f"NVRTC failed ({status.name})")
     try:
@@ -45,7 +47,9 @@ def compile_kernels(capability: int) -> bytes:
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)
             words = log.rstrip(b"\0").decode(errors="replace").strip()
-            raise DeviceError(f"the kernels do not compile for sm_{capability}: {words}; build without --kernels")
+            raise DeviceError(
+                f"the kernels do not compile for sm_{capability}: {words}; build without --kernels"
+            )
         image = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, image)
         return bytes(image)

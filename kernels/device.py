@@ -11,7 +11,10 @@ import numpy as np
 
 from partitioner.errors import DeviceError, OptionError
 
-BACKENDS = {"cuda-bindings": "partitioner.kernels.on_bindings", "pycuda": "partitioner.kernels.on_pycuda"}
+BACKENDS = {
+    "cuda-bindings": "partitioner.kernels.on_bindings",
+    "pycuda": "partitioner.kernels.on_pycuda",
+}
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,9 @@ class GpuInfo:
 class Device(Protocol):
     """A GPU's primary context, which TensorRT, torch and CuPy also use.
 
-    Every call but `close` belongs inside `with device:`, which makes the context current on this
-    thread. Failures raise `DeviceError`.
+    Every call belongs inside `with device:`, which makes the context current on this thread.
+    Failures raise `DeviceError`. The context is kept for the life of the process, since TensorRT's
+    objects and the caller's arrays may outlive whoever opened it.
     """
 
     info: GpuInfo
@@ -35,10 +39,6 @@ class Device(Protocol):
 
     def __enter__(self) -> None: ...
     def __exit__(self, *_: object) -> None: ...
-    def retain(self) -> None:
-        """Keep the context for one more `close`."""
-
-    def close(self) -> None: ...
 
     def allocate(self, size: int) -> int: ...
     def free(self, address: int) -> None: ...
@@ -64,7 +64,9 @@ class Device(Protocol):
     def load_module(self, image: bytes) -> int: ...
     def unload_module(self, module: int) -> None: ...
     def function(self, module: int, name: str) -> int: ...
-    def launch(self, function: int, blocks: int, threads: int, arguments: Sequence[np.generic], stream: int) -> None: ...
+    def launch(
+        self, function: int, blocks: int, threads: int, arguments: Sequence[np.generic], stream: int
+    ) -> None: ...
 
     def begin_capture(self, stream: int) -> None: ...
     def end_capture(self, stream: int) -> int:

@@ -85,7 +85,9 @@ class Buffer:
             memory.epoch += 1
             self.release()
         slack = alignment if self._pinned or alignment > _ALIGNMENT else 0
-        self._allocation = (device.allocate_pinned if self._pinned else device.allocate)(size + slack)
+        self._allocation = (device.allocate_pinned if self._pinned else device.allocate)(
+            size + slack
+        )
         self.address, self.size = -(-self._allocation // alignment) * alignment, size
 
     def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,8 +32,14 @@ def describe(index: int) -> GpuInfo:
         raise DeviceError(f"there is no GPU {index}: this process sees {count}")
     doing = "to describe the GPU"
     handle, names = _checked(driver.cuDeviceGet(index), doing), driver.CUdevice_attribute
-    major = _checked(driver.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle), doing)
-    minor = _checked(driver.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle), doing)
+    major = _checked(
+        driver.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle),
+        doing,
+    )
+    minor = _checked(
+        driver.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle),
+        doing,
+    )
     return GpuInfo(
         index,
         _checked(driver.cuDeviceGetName(256, handle), doing).split(b"\0")[0].decode(),
@@ -47,20 +54,14 @@ class BindingsDevice:
 
     def __init__(self, index: int) -> None:
         self.info = describe(index)
-        self._handle = _checked(driver.cuDeviceGet(index), "to find the GPU")
-        self._context = _checked(driver.cuDevicePrimaryCtxRetain(self._handle), "to open the GPU")
+        handle = _checked(driver.cuDeviceGet(index), "to find the GPU")
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(handle), "to open the GPU")
 
     def __enter__(self) -> None:
         _checked(driver.cuCtxPushCurrent(self._context), "to enter the context")
 
     def __exit__(self, *_: object) -> None:
         driver.cuCtxPopCurrent()
-
-    def retain(self) -> None:
-        _checked(driver.cuDevicePrimaryCtxRetain(self._handle), "to open the GPU")
-
-    def close(self) -> None:
-        driver.cuDevicePrimaryCtxRelease(self._handle)
 
     def allocate(self, size: int) -> int:
         return int(_checked(driver.cuMemAlloc(size), f"to allocate {size:,} bytes of GPU memory"))
@@ -69,7 +70,9 @@ class BindingsDevice:
         _checked(driver.cuMemFree(address), "to free GPU memory")
 
     def allocate_pinned(self, size: int) -> int:
-        return int(_checked(driver.cuMemHostAlloc(size, 0), f"to allocate {size:,} bytes of pinned memory"))
+        return int(
+            _checked(driver.cuMemHostAlloc(size, 0), f"to allocate {size:,} bytes of pinned memory")
+        )
 
     def free_pinned(self, address: int) -> None:
         _checked(driver.cuMemFreeHost(address), "to free pinned memory")
@@ -124,12 +127,20 @@ class BindingsDevice:
         _checked(driver.cuModuleUnload(module), "to unload the kernels")
 
     def function(self, module: int, name: str) -> int:
-        return int(_checked(driver.cuModuleGetFunction(module, name.encode()), f"to find the kernel {name}"))
+        return int(
+            _checked(
+                driver.cuModuleGetFunction(module, name.encode()), f"to find the kernel {name}"
+            )
+        )
 
-    def launch(self, function: int, blocks: int, threads: int, arguments: Sequence[np.generic], stream: int) -> None:
+    def launch(
+        self, function: int, blocks: int, threads: int, arguments: Sequence[np.generic], stream: int
+    ) -> None:
         values = [np.array(argument) for argument in arguments]
         pointers = np.array([value.ctypes.data for value in values], np.uint64)
-        result = driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers.ctypes.data, 0)
+        result = driver.cuLaunchKernel(
+            function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers.ctypes.data, 0
+        )
         _checked(result, "to launch a kernel")
 
     def begin_capture(self, stream: int) -> None:
@@ -151,4 +162,4 @@ class BindingsDevice:
         _checked(driver.cuGraphExecDestroy(graph), "to destroy a graph")
 
 
-open_device = BindingsDevice
+open_device = functools.cache(BindingsDevice)

@@ -44,7 +44,9 @@ class PycudaDevice:
             raise DeviceError(f"there is no GPU {index}: this process sees {count}")
         gpu = driver.Device(index)
         major, minor = gpu.compute_capability()
-        self.info = GpuInfo(index, gpu.name(), 10 * major + minor, gpu.total_memory(), driver.get_driver_version())
+        self.info = GpuInfo(
+            index, gpu.name(), 10 * major + minor, gpu.total_memory(), driver.get_driver_version()
+        )
         self._context = gpu.retain_primary_context()
         self._memory: dict[int, Any] = {}
         self._streams: dict[int, Any] = {}
@@ -57,12 +59,6 @@ class PycudaDevice:
 
     def __exit__(self, *_: object) -> None:
         driver.Context.pop()
-
-    def retain(self) -> None:
-        """pycuda keeps the context for as long as this object lives."""
-
-    def close(self) -> None:
-        """See `retain`."""
 
     @_translated
     def allocate(self, size: int) -> int:
@@ -149,8 +145,12 @@ class PycudaDevice:
         return int(known[name])
 
     @_translated
-    def launch(self, function: int, blocks: int, threads: int, arguments: Sequence[np.generic], stream: int) -> None:
-        self._objects[function](*arguments, block=(threads, 1, 1), grid=(blocks, 1), stream=self._streams[stream])
+    def launch(
+        self, function: int, blocks: int, threads: int, arguments: Sequence[np.generic], stream: int
+    ) -> None:
+        self._objects[function](
+            *arguments, block=(threads, 1, 1), grid=(blocks, 1), stream=self._streams[stream]
+        )
 
     def begin_capture(self, stream: int) -> None:
         raise _no_graphs()
@@ -173,4 +173,4 @@ def _no_graphs() -> DeviceError:
     return DeviceError("pycuda has no CUDA graphs; use the cuda-bindings backend")
 
 
-open_device = PycudaDevice
+open_device = functools.cache(PycudaDevice)

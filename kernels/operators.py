@@ -24,7 +24,7 @@ _NONZERO_ELEMENTS = {"bool": 0, "uint8": 0, "float32": 1, "int32": 2, "int64": 3
 _NMS_MARK_BYTES = 256 << 20
 
 
-class Declined(Exception):  # noqa: N818
+class Declined(Exception):
     """The kernel does not take these shapes, so the twin must run."""
 
 
@@ -76,7 +76,16 @@ class NonZero(Operator):
         found = self._offsets(counts, tiles)
         output.reserve(8 * rank * found)
         dims = map(i64, (*x.shape, *[1] * (8 - rank)))
-        self._launch("nonzero_write", found and tiles, *data, counts, i64(found), pointer(output.address), i32(rank), *dims)
+        self._launch(
+            "nonzero_write",
+            found and tiles,
+            *data,
+            counts,
+            i64(found),
+            pointer(output.address),
+            i32(rank),
+            *dims,
+        )
         return rank, found
 
 
@@ -95,25 +104,66 @@ class NonMaxSuppression(Operator):
     def __call__(self, inputs: Sequence[Tensor], output: Buffer) -> Shape:
         (corners, scores), settings = inputs, self._settings
         if len(scores.shape) != 3 or corners.shape != (scores.shape[0], scores.shape[2], 4):
-            raise Declined(f"boxes of shape {list(corners.shape)} do not fit scores of shape {list(scores.shape)}")
+            raise Declined(
+                f"boxes of shape {list(corners.shape)} do not fit scores of shape {list(scores.shape)}"
+            )
         batches, classes, boxes = scores.shape
         groups, words, tiles = batches * classes, _blocks(boxes, 64), _blocks(boxes, THREADS)
         if 8 * groups * boxes * words > _NMS_MARK_BYTES:
-            raise Declined(f"{groups} groups of {boxes} boxes are more than the NonMaxSuppression kernel takes")
+            raise Declined(
+                f"{groups} groups of {boxes} boxes are more than the NonMaxSuppression kernel takes"
+            )
         if not groups * boxes * settings.limit:
             output.reserve(0)
             return 0, 3
-        sizes = 4 * groups * boxes, 4 * groups, 8 * groups * boxes * words, 8 * groups * words, 8 * (groups + 1)
+        sizes = (
+            4 * groups * boxes,
+            4 * groups,
+            8 * groups * boxes * words,
+            8 * groups * words,
+            8 * (groups + 1),
+        )
         order, candidates, marks, removed, counts = self._scratch(*sizes)
         floor = i32(settings.floor is not None), f32(settings.floor or 0)
-        self._launch("nms_rank", groups * tiles, pointer(scores.buffer.address), i32(boxes), i32(tiles), *floor, order, candidates)
+        self._launch(
+            "nms_rank",
+            groups * tiles,
+            pointer(scores.buffer.address),
+            i32(boxes),
+            i32(tiles),
+            *floor,
+            order,
+            candidates,
+        )
         layout = i64(groups), i32(classes), i32(boxes), i32(words)
         test = i32(settings.centred), f32(settings.overlap)
-        self._launch("nms_mark", _blocks(groups * boxes * words, THREADS), pointer(corners.buffer.address), order, candidates, *layout, *test, marks)
-        self._launch("nms_sweep", groups, marks, candidates, i32(boxes), i32(words), i32(settings.limit), removed, order, counts)
+        self._launch(
+            "nms_mark",
+            _blocks(groups * boxes * words, THREADS),
+            pointer(corners.buffer.address),
+            order,
+            candidates,
+            *layout,
+            *test,
+            marks,
+        )
+        self._launch(
+            "nms_sweep",
+            groups,
+            marks,
+            candidates,
+            i32(boxes),
+            i32(words),
+            i32(settings.limit),
+            removed,
+            order,
+            counts,
+        )
         found = self._offsets(counts, groups)
         output.reserve(24 * found)
-        self._launch("nms_write", groups, order, counts, i32(classes), i32(boxes), pointer(output.address))
+        self._launch(
+            "nms_write", groups, order, counts, i32(classes), i32(boxes), pointer(output.address)
+        )
         return found, 3
 
 
@@ -138,9 +188,20 @@ class RoiAlign(Operator):
 
     def __call__(self, inputs: Sequence[Tensor], output: Buffer) -> Shape:
         (features, regions, *given), settings = inputs, self._settings
-        batches, count = (given[0].buffer, given[0].shape) if given else (self._batches, (len(settings.batches or ()),))
-        if len(features.shape) != 4 or not all(features.shape[2:]) or regions.shape != (*count, 4) or len(count) != 1:
-            raise Declined(f"regions of shape {list(regions.shape)} do not fit the other inputs of RoiAlign")
+        batches, count = (
+            (given[0].buffer, given[0].shape)
+            if given
+            else (self._batches, (len(settings.batches or ()),))
+        )
+        if (
+            len(features.shape) != 4
+            or not all(features.shape[2:])
+            or regions.shape != (*count, 4)
+            or len(count) != 1
+        ):
+            raise Declined(
+                f"regions of shape {list(regions.shape)} do not fit the other inputs of RoiAlign"
+            )
         shape = count[0], features.shape[1], settings.height, settings.width
         size = math.prod(shape)
         output.reserve(4 * size)
@@ -158,14 +219,18 @@ class RoiAlign(Operator):
         return shape
 
 
-def make_operator(op: str, settings: Mapping[str, Any], kernels: Kernels, memory: Memory) -> Operator:
+def make_operator(
+    op: str, settings: Mapping[str, Any], kernels: Kernels, memory: Memory
+) -> Operator:
     try:
         if op == "NonMaxSuppression":
             return NonMaxSuppression(kernels, memory, msgspec.convert(settings, _NmsSettings))
         if op == "RoiAlign":
             return RoiAlign(kernels, memory, msgspec.convert(settings, _RoiSettings))
     except msgspec.ValidationError as error:
-        raise BundleError(f"the settings of a {op} kernel are damaged ({error}); build the bundle again") from error
+        raise BundleError(
+            f"the settings of a {op} kernel are damaged ({error}); build the bundle again"
+        ) from error
     if op != "NonZero":
         raise BundleError(f"this partitioner has no kernel for {op}; upgrade it")
     return NonZero(kernels, memory)

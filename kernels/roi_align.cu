@@ -1,5 +1,7 @@
 // RoiAlign, with one thread per output element.
 
+constexpr float MOST_SAMPLES = 1 << 24;  // per output element
+
 struct Between {
     int low, high;
     float fraction;  // the weight of `high`
@@ -21,11 +23,6 @@ extern "C" __global__ void roi_align(
     const int bin_x = index % bins_x, bin_y = index / bins_x % bins_y;
     const int channel = index / bins_x / bins_y % channels;
     const i64 region = index / bins_x / bins_y / channels, batch = batch_indices[region];
-    if (batch < 0 || batch >= batches) {  // ONNX Runtime raises; a queued kernel can only say NaN
-        pooled[index] = __int_as_float(0x7fc00000);
-        return;
-    }
-    const float* plane = features + (batch * channels + channel) * height * width;
     const float* corners = regions + region * 4;
     const float shift = half_pixel ? 0.5f : 0.0f;
     const float left = corners[0] * scale - shift, top = corners[1] * scale - shift;
@@ -35,6 +32,14 @@ extern "C" __global__ void roi_align(
         extent_y = fmaxf(extent_y, 1.0f);
     }
     const float step_x = extent_x / bins_x, step_y = extent_y / bins_y;
+    // ONNX Runtime raises an error for these, or runs out of memory. A queued kernel can only say NaN.
+    const bool finite = corners[0] * 0 + corners[1] * 0 + corners[2] * 0 + corners[3] * 0 == 0;
+    const bool endless = sampling <= 0 && !(fmaxf(step_x, 1.0f) * fmaxf(step_y, 1.0f) <= MOST_SAMPLES);
+    if (batch < 0 || batch >= batches || !finite || endless) {
+        pooled[index] = __int_as_float(0x7fc00000);
+        return;
+    }
+    const float* plane = features + (batch * channels + channel) * height * width;
     const int samples_x = sampling > 0 ? sampling : (int)ceilf(step_x);
     const int samples_y = sampling > 0 ? sampling : (int)ceilf(step_y);
 

@@ -48,7 +48,9 @@ def build(tmp_path):
     def build_bundle(proto, **options):
         bundle = tmp_path / f"model{next(numbers)}.bundle"
         options = {"strategy": "fewest", **options}
-        if not isinstance(proto, os.PathLike) and 'op_type: "Neg"' in "".join(map(str, proto.graph.node)):
+        if not isinstance(proto, os.PathLike) and 'op_type: "Neg"' in "".join(
+            map(str, proto.graph.node)
+        ):
             options.setdefault("exclude_op", "Neg")
         return bundle, partitioner.build(proto, bundle, **options)
 

@@ -18,8 +18,10 @@ def model(text, opset=17, **weights):
     for graph in pending:
         for node in graph.node:
             node.name = node.name or next(filter(None, node.output))
-            pending += [a.g for a in node.attribute if a.HasField("g")]  # noqa: B909
-    proto.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
+            pending += [a.g for a in node.attribute if a.HasField("g")]
+    proto.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items()
+    )
     return proto
 
 
@@ -59,7 +61,10 @@ def assert_same(actual, expected, tolerance=1e-4):
 def check(bundle, proto, *feeds, tolerance=1e-4, in_range=True, **options):
     """The bundle equals the uncut model through its twins, and on the simulated GPU."""
     expected = [reference(proto, feed) for feed in feeds]
-    with simulated(bundle) as gpu, warnings.catch_warnings(action="error" if in_range else "ignore"):
+    with (
+        simulated(bundle) as gpu,
+        warnings.catch_warnings(action="error" if in_range else "ignore"),
+    ):
         for device in ("cpu", "cuda"):
             with partitioner.InferenceSession(bundle, device, **options) as session:
                 results = [session.run(None, feed) for feed in feeds]

@@ -43,14 +43,14 @@ class Gpu:
     def __init__(self, capability=86):
         self.capability, self.limit, self.lock = capability, None, threading.RLock()
         self.counts, self.failures = Counter(), {}
-        self.allocations, self.starts, self.handles, self.retained = {}, [], {}, 0
+        self.allocations, self.starts, self.handles = {}, [], {}
         self._numbers, self._local = itertools.count(1000), threading.local()
         self._freed = deque(maxlen=64)  # kept, so that a stale address is not at once valid again
         self.kernels = None
 
     @property
     def leaks(self):
-        return [*self.allocations.values(), *self.handles.values(), *["context"] * self.retained]
+        return [*self.allocations.values(), *self.handles.values()]
 
     @property
     def bytes_in_use(self):
@@ -190,7 +190,11 @@ class Gpu:
         kinds = self.kernels.parameters[name]
         if [len(value) for value in values] != [abs(size) for size in kinds]:
             raise Fault(f"the arguments of {name} have the wrong sizes")
-        used = [self.span(int.from_bytes(v, "little"), 1) for v, size in zip(values, kinds, strict=True) if size < 0]
+        used = [
+            self.span(int.from_bytes(v, "little"), 1)
+            for v, size in zip(values, kinds, strict=True)
+            if size < 0
+        ]
 
         def work():
             owners = [read().base for read in used]
@@ -198,7 +202,10 @@ class Gpu:
             for allocation in self.allocations.values():
                 if any(allocation.storage is owner for owner in owners):
                     start = allocation.address - allocation.storage.ctypes.data
-                    margins = allocation.storage[:start], allocation.storage[start + allocation.size :]
+                    margins = (
+                        allocation.storage[:start],
+                        allocation.storage[start + allocation.size :],
+                    )
                     if any((margin != POISON).any() for margin in margins):
                         raise Fault(f"{name} wrote out of bounds")
 
@@ -210,10 +217,6 @@ def fake_driver(gpu):
     major = real.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
     names = []
 
-    def retain(step):
-        gpu.retained += step
-        return 1
-
     def function(module, name):
         names.append(name.decode())
         return len(names) - 1
@@ -221,7 +224,10 @@ def fake_driver(gpu):
     def launch(kernel, blocks, _y, _z, threads, _ty, _tz, _shared, stream, pointers, _extra):
         sizes = gpu.kernels.parameters[names[kernel]]
         addresses = (ctypes.c_uint64 * len(sizes)).from_address(pointers)
-        values = [ctypes.string_at(address, abs(size)) for address, size in zip(addresses, sizes, strict=True)]
+        values = [
+            ctypes.string_at(address, abs(size))
+            for address, size in zip(addresses, sizes, strict=True)
+        ]
         gpu.launch(names[kernel], blocks, threads, values, stream)
 
     calls = {
@@ -232,8 +238,7 @@ def fake_driver(gpu):
         "cuDeviceGetName": lambda size, _: b"Simulated GPU".ljust(size, b"\0"),
         "cuDeviceTotalMem": lambda _: 8 << 30,
         "cuDriverGetVersion": lambda: 13000,
-        "cuDevicePrimaryCtxRetain": lambda _: retain(1),
-        "cuDevicePrimaryCtxRelease": lambda _: retain(-1) and None,
+        "cuDevicePrimaryCtxRetain": lambda _: 1,
         "cuCtxPushCurrent": lambda _: gpu.enter(1),
         "cuCtxPopCurrent": lambda: gpu.enter(-1),
         "cuMemAlloc": gpu.allocate,
@@ -271,13 +276,21 @@ def fake_driver(gpu):
                     result = call(*args)
                 except Refusal as refusal:
                     return refusal.args[0], None
-            return (OK,) if result is None else (OK, *result) if isinstance(result, tuple) else (OK, result)
+            return (
+                (OK,)
+                if result is None
+                else (OK, *result)
+                if isinstance(result, tuple)
+                else (OK, result)
+            )
 
         return method
 
     enums = ("CUdevice_attribute", "CUstream_flags", "CUevent_flags", "CUstreamCaptureMode")
     assert all(hasattr(real, name) for name in calls)
-    return SimpleNamespace(**{n: wrapped(c) for n, c in calls.items()}, **{n: getattr(real, n) for n in enums})
+    return SimpleNamespace(
+        **{n: wrapped(c) for n, c in calls.items()}, **{n: getattr(real, n) for n in enums}
+    )
 
 
 def fake_pycuda(gpu):
@@ -319,13 +332,20 @@ def fake_pycuda(gpu):
 
         def get_function(self, name):
             return locked(
-                lambda *values, block, grid, stream: gpu.launch(name, grid[0], block[0], [v.tobytes() for v in values], stream.handle)
+                lambda *values, block, grid, stream: gpu.launch(
+                    name, grid[0], block[0], [v.tobytes() for v in values], stream.handle
+                )
             )
 
     class Memory:
         def __init__(self, size, pinned=False):
             self.address, self.pinned = gpu.allocate(size, pinned), pinned
-            self.__array_interface__ = {"data": (self.address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+            self.__array_interface__ = {
+                "data": (self.address, False),
+                "shape": (size,),
+                "typestr": "|u1",
+                "version": 3,
+            }
 
         def __int__(self):
             return self.address
@@ -358,8 +378,18 @@ def fake_pycuda(gpu):
         mem_alloc=locked(Memory),
         pagelocked_empty=locked(lambda size, dtype: np.asarray(Memory(size, pinned=True))),
         mem_get_info=lambda: ((8 << 30) - gpu.bytes_in_use, 8 << 30),
-        memcpy_htod_async=locked(lambda to, host, s: gpu.transfer("upload", to, ctypes.addressof(host), len(host), s.handle)),
-        memcpy_dtoh_async=locked(lambda host, source, s: gpu.transfer("download", ctypes.addressof(host), source, len(host), s.handle)),
-        memcpy_dtod_async=locked(lambda to, source, size, s: gpu.transfer("copy", to, source, size, s.handle)),
+        memcpy_htod_async=locked(
+            lambda to, host, s: gpu.transfer(
+                "upload", to, ctypes.addressof(host), len(host), s.handle
+            )
+        ),
+        memcpy_dtoh_async=locked(
+            lambda host, source, s: gpu.transfer(
+                "download", ctypes.addressof(host), source, len(host), s.handle
+            )
+        ),
+        memcpy_dtod_async=locked(
+            lambda to, source, size, s: gpu.transfer("copy", to, source, size, s.handle)
+        ),
         module_from_buffer=locked(Module),
     )

@@ -16,7 +16,17 @@ import tensorrt_rtx as real
 from tests.simulated_gpu import POISON, Fault
 
 # Operators whose output size can depend on the values of an operand other than the first.
-_SIZED = {"ConstantOfShape": 0, "Expand": 1, "If": 0, "Loop": 0, "Range": 0, "Reshape": 1, "Slice": 1, "Tile": 1, "TopK": 1}
+_SIZED = {
+    "ConstantOfShape": 0,
+    "Expand": 1,
+    "If": 0,
+    "Loop": 0,
+    "Range": 0,
+    "Reshape": 1,
+    "Slice": 1,
+    "Tile": 1,
+    "TopK": 1,
+}
 
 
 class Blueprint:
@@ -26,25 +36,38 @@ class Blueprint:
         """`shapes` and `values` are ranges by the twin's input names."""
         options = ort.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, 1
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-        self.session = ort.InferenceSession(twin.SerializeToString(), options, ["CPUExecutionProvider"])
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(folder)
+        )
+        self.session = ort.InferenceSession(
+            twin.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
         graph = twin.graph
         self.inputs = {f"input_{i}": port.name for i, port in enumerate(graph.input)}
         self.outputs = [f"output_{i}" for i in range(len(graph.output))]
         ports = zip([*self.inputs, *self.outputs], [*graph.input, *graph.output], strict=True)
-        self.types = {n: onnx.helper.tensor_dtype_to_np_dtype(p.type.tensor_type.elem_type) for n, p in ports}
+        self.types = {
+            n: onnx.helper.tensor_dtype_to_np_dtype(p.type.tensor_type.elem_type) for n, p in ports
+        }
         self.shapes = {name: shapes[own] for name, own in self.inputs.items()}
         self.values = {name: values[own] for name, own in self.inputs.items() if own in values}
         self.host = set(self.values)
         self.corrupt = lambda outputs: outputs
         data, sized = {own for name, own in self.inputs.items() if name not in self.values}, set()
         for node in graph.node:
-            reads = {*node.input, *(i for a in node.attribute for inner in a.g.node for i in inner.input)}
+            reads = {
+                *node.input,
+                *(i for a in node.attribute for inner in a.g.node for i in inner.input),
+            }
             if reads & sized or data & set(node.input[_SIZED.get(node.op_type, 99) :]):
                 sized.update(node.output)
             if reads & (sized if node.op_type in ("Shape", "Size") else data):
                 data.update(node.output)
-        self.by_data = {name for name, port in zip(self.outputs, graph.output, strict=True) if port.name in sized}
+        self.by_data = {
+            name
+            for name, port in zip(self.outputs, graph.output, strict=True)
+            if port.name in sized
+        }
 
     def run(self, arrays):
         results = self.session.run(None, {own: arrays[name] for name, own in self.inputs.items()})
@@ -59,7 +82,7 @@ class Library:
         """Returns the blueprint of each engine block, by its id."""
         found, pending = {}, json.loads((Path(bundle) / "plan.json").read_text("utf-8"))["blocks"]
         for block in pending:
-            pending += [inner for branch in block["branches"] for inner in branch["blocks"]]  # noqa: B909
+            pending += [inner for branch in block["branches"] for inner in branch["blocks"]]
             if block["engine"]:
                 twin = onnx.load(Path(bundle, block["model"]), load_external_data=False)
                 values = {name: block["value_ranges"][name] for name in block["shape_inputs"]}
@@ -71,7 +94,7 @@ class Library:
         return self.blueprints.setdefault(hashlib.sha256(engine).digest(), blueprint)
 
     def module(self):
-        shared = "ILogger IOutputAllocator TensorIOMode TensorLocation EngineValidity EngineInvalidityDiagnostics ExecutionContextAllocationStrategy __version__"
+        shared = "ILogger IOutputAllocator TensorIOMode TensorLocation EngineValidity EngineInvalidityDiagnostics ExecutionContextAllocationStrategy DynamicShapesKernelSpecializationStrategy __version__"
         members = {name: getattr(real, name) for name in shared.split()}
         return type("tensorrt_rtx", (), {**members, "Runtime": lambda logger: Runtime(self)})
 
@@ -105,6 +128,10 @@ class IRuntimeCache:
 
 
 class IRuntimeConfig:
+    dynamic_shapes_kernel_specialization_strategy = (
+        real.DynamicShapesKernelSpecializationStrategy.LAZY
+    )
+
     def __init__(self, library):
         self._library = library
         self._strategy = None
@@ -132,10 +159,14 @@ class ICudaEngine:
         return self._names[index]
 
     def get_tensor_mode(self, name):
-        return real.TensorIOMode.INPUT if name in self._blueprint.inputs else real.TensorIOMode.OUTPUT
+        return (
+            real.TensorIOMode.INPUT if name in self._blueprint.inputs else real.TensorIOMode.OUTPUT
+        )
 
     def get_tensor_location(self, name):
-        return real.TensorLocation.HOST if name in self._blueprint.host else real.TensorLocation.DEVICE
+        return (
+            real.TensorLocation.HOST if name in self._blueprint.host else real.TensorLocation.DEVICE
+        )
 
     def create_runtime_config(self):
         return IRuntimeConfig(self._library)
@@ -143,12 +174,19 @@ class ICudaEngine:
     def create_execution_context(self, config):
         assert config._strategy == real.ExecutionContextAllocationStrategy.USER_MANAGED
         self._library.gpu.call("create_context", unsafe_in_capture=True)
-        return IExecutionContext(self._library.gpu, self._blueprint)
+        eager = (
+            config.dynamic_shapes_kernel_specialization_strategy
+            == real.DynamicShapesKernelSpecializationStrategy.EAGER
+        )
+        return IExecutionContext(self._library.gpu, self._blueprint, eager)
 
 
 class IExecutionContext:
-    def __init__(self, gpu, blueprint):
+    def __init__(self, gpu, blueprint, eager):
         self._gpu, self._engine = gpu, blueprint
+        self._swaps_kernels = not eager and any(
+            low != high for low, _, high in blueprint.shapes.values()
+        )
         self._shapes, self._addresses, self._allocators = {}, {}, {}
         self._scratch, self._revision, self._stream = (0, 0), 0, None
 
@@ -184,7 +222,9 @@ class IExecutionContext:
             raise Fault(f"{name} is unbound")
         dtype, shape = self._engine.types[name], self._shapes[name]
         with self._gpu.lock:
-            read = self._gpu.span(self._addresses[name], math.prod(shape) * dtype.itemsize, name in self._engine.host)
+            read = self._gpu.span(
+                self._addresses[name], math.prod(shape) * dtype.itemsize, name in self._engine.host
+            )
         return lambda: read().view(dtype).reshape(shape)
 
     def _host_values(self):
@@ -201,14 +241,21 @@ class IExecutionContext:
         self._known = self._host_values()
         self._static = {}
         for fill in (0, 1) if set(engine.outputs) - engine.by_data else ():
-            arrays = {name: np.full(self._shapes[name], fill, engine.types[name]) for name in engine.inputs}
+            arrays = {
+                name: np.full(self._shapes[name], fill, engine.types[name])
+                for name in engine.inputs
+            }
             try:
                 self._static = engine.run(arrays | self._known)
                 break
             except Exception as error:
                 if fill:
                     raise RuntimeError("shape inference failed") from error
-        self._shapes.update((name, self._static[name].shape) for name in engine.outputs if name not in engine.by_data)
+        self._shapes.update(
+            (name, self._static[name].shape)
+            for name in engine.outputs
+            if name not in engine.by_data
+        )
         self._static = {name: array for name, array in self._static.items() if name in engine.host}
         return []
 
@@ -235,15 +282,21 @@ class IExecutionContext:
             if any((values[name] != self._known[name]).any() for name in values):
                 raise Fault("a shape input changed, and the shapes were not inferred again")
             inputs = {name: self._tensor(name) for name in engine.inputs if name not in values}
-            outputs = {name: self._tensor(name) for name in engine.outputs if name not in engine.by_data}
+            outputs = {
+                name: self._tensor(name) for name in engine.outputs if name not in engine.by_data
+            }
             captured = gpu.handles[stream].captured is not None
+            if captured and self._swaps_kernels:
+                raise Fault("a graph holds kernels that TensorRT-RTX will replace")
 
             def work():
                 if captured and revision != self._revision:
                     raise Fault("a graph ran after its context had been changed")
                 for write in (scratch, *outputs.values()):  # so that sharing with an input shows
                     write().reshape(-1).view(np.uint8)[:] = POISON
-                for name, array in engine.run({name: read() for name, read in inputs.items()} | values).items():
+                for name, array in engine.run(
+                    {name: read() for name, read in inputs.items()} | values
+                ).items():
                     if name in engine.by_data:
                         if not self._grow(name, array, stream):
                             return False
@@ -264,7 +317,9 @@ class IExecutionContext:
         if name not in self._allocators:
             raise Fault(f"{name} is sized by data, and has no output allocator")
         allocator = self._allocators[name]
-        address = allocator.reallocate_output_async(name, self._addresses.get(name), array.nbytes, 512, stream)
+        address = allocator.reallocate_output_async(
+            name, self._addresses.get(name), array.nbytes, 512, stream
+        )
         if address % 512:
             raise Fault("the output allocator ignored the alignment")
         allocator.notify_shape(name, real.Dims(array.shape))
@@ -274,7 +329,9 @@ class IExecutionContext:
 
 def _check_range(name, sizes, span):
     low, _, high = span
-    if len(sizes) != len(low) or not all(a <= n <= b for a, n, b in zip(low, sizes, high, strict=True)):
+    if len(sizes) != len(low) or not all(
+        a <= n <= b for a, n, b in zip(low, sizes, high, strict=True)
+    ):
         raise Fault(f"{name} is {list(sizes)}, outside the profile {low} to {high}")
 
 

@@ -26,14 +26,18 @@ class HostKernels:
         text += "".join(f"EXPORT({name})\n" for name in names)
         with tempfile.TemporaryDirectory() as folder:
             flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-shared", "-fPIC", "-x", "c++", "-"]
-            subprocess.run(["g++", *flags, "-o", f"{folder}/kernels.so"], input=text.encode(), check=True)
+            subprocess.run(
+                ["g++", *flags, "-o", f"{folder}/kernels.so"], input=text.encode(), check=True
+            )
             library = ctypes.CDLL(f"{folder}/kernels.so")
         return {name: getattr(library, f"run_{name}") for name in names}
 
     @functools.cached_property
     def parameters(self):
         sizes = (ctypes.c_int * 64)()
-        return {name: list(sizes[: call(0, 0, None, sizes)]) for name, call in self._library.items()}
+        return {
+            name: list(sizes[: call(0, 0, None, sizes)]) for name, call in self._library.items()
+        }
 
     def run(self, name, blocks, threads, values):
         buffers = [ctypes.create_string_buffer(value, 16) for value in values]
@@ -52,13 +56,20 @@ def simulated(*bundles):
     gpu.kernels, gpu.tensorrt = _KERNELS, Library(gpu)
     for bundle in bundles:
         gpu.tensorrt.learn(bundle)
-    modules = {"tensorrt_rtx": gpu.tensorrt.module(), "pycuda": SimpleNamespace(driver=fake_pycuda(gpu))}
-    saved = {name: sys.modules.pop(name, None) for name in (*modules, "partitioner.kernels.on_pycuda")}
+    modules = {
+        "tensorrt_rtx": gpu.tensorrt.module(),
+        "pycuda": SimpleNamespace(driver=fake_pycuda(gpu)),
+    }
+    saved = {
+        name: sys.modules.pop(name, None) for name in (*modules, "partitioner.kernels.on_pycuda")
+    }
     sys.modules.update(modules)
+    on_bindings.open_device.cache_clear()
     try:
         with mock.patch.object(on_bindings, "driver", fake_driver(gpu)):
             yield gpu
     finally:
+        on_bindings.open_device.cache_clear()
         for name, module in saved.items():
             sys.modules.pop(name, None)
             if module is not None:

@@ -73,7 +73,9 @@ def test_a_tensor_with_several_readers_is_paid_for_once():
     assert engines_of(fewest(dag, marked)) == {frozenset({0}), frozenset({2, 3, 4, 5})}
 
 
-@pytest.mark.parametrize(("fast", "slow"), [(paddle, graphs.naive_paddle), (mxnet, graphs.naive_mxnet)])
+@pytest.mark.parametrize(
+    ("fast", "slow"), [(paddle, graphs.naive_paddle), (mxnet, graphs.naive_mxnet)]
+)
 def test_each_peer_rule_equals_its_naive_form(fast, slow):
     for dag, marked in cases(400, 14) + cases(60, 45):
         assert engines_of(fast(dag, marked)) == slow(dag, marked)
@@ -132,7 +134,9 @@ def test_chosen_nodes_get_blocks_of_their_own():
 def test_the_checker_rejects_broken_plans(block, is_engine, words):
     dag = make_dag([[], [0], [0, 1]], cuts=[1])
     with pytest.raises(InternalError, match=words):
-        check_grouping(dag, np.array([1, 0, 1], bool), Grouping(np.array(block), np.array(is_engine)))
+        check_grouping(
+            dag, np.array([1, 0, 1], bool), Grouping(np.array(block), np.array(is_engine))
+        )
 
 
 @pytest.mark.parametrize("weights", [(2**32 + 5, 2**20), (2**31, 2**30), (2**45, 2**44)])

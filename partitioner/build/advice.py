@@ -27,7 +27,11 @@ def advise(job: Job, current: Partition) -> list[Advice]:
         gain = current.predicted_ns - other.predicted_ns
         if gain > _WORTH_SAYING * current.predicted_ns:
             count = f"{current.engines} engine{'s become' if current.engines != 1 else ' becomes'} {other.engines}"
-            effect = count if other.engines != current.engines else f"a call is {gain / current.predicted_ns:.0%} shorter"
+            effect = (
+                count
+                if other.engines != current.engines
+                else f"a call is {gain / current.predicted_ns:.0%} shorter"
+            )
             if current.engines and not other.engines:
                 effect = "the whole model stays on the CPU"
             found.append(Advice(f"{words}, {effect}", other.engines, gain / 1e3))
@@ -52,5 +56,7 @@ def _alternatives(job: Job, current: Partition) -> Iterator[tuple[str, Partition
     if not options.kernels and any(map(planner.has_kernel, current.fallbacks)):
         yield "with --kernels", changed(kernels=True)
     if not options.dequantize and not _QUANTISED.isdisjoint(groups):
-        other = prepare(job.source, dataclasses.replace(options, dequantize=True), job.service, quiet=True)
+        other = prepare(
+            job.source, dataclasses.replace(options, dequantize=True), job.service, quiet=True
+        )
         yield "with --dequantize", other.planner()

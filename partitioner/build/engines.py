@@ -35,16 +35,25 @@ class EngineBuilder:
             failed = self._unparsable(blocks)
             if not failed:
                 results = self._round(blocks)
-                failed = {block: failure for block, (_, failure) in results.items() if failure is not None}
+                failed = {
+                    block: failure for block, (_, failure) in results.items() if failure is not None
+                }
                 if not failed:
                     return partition, {block: outcome for block, (outcome, _) in results.items()}
-            verdicts = [repair.diagnose(job, block, failure, self._retry) for block, failure in failed.items()]
-            repair.apply(job, {node: reason for found in verdicts for node, reason in found.items()})
+            verdicts = [
+                repair.diagnose(job, block, failure, self._retry)
+                for block, failure in failed.items()
+            ]
+            repair.apply(
+                job, {node: reason for found in verdicts for node, reason in found.items()}
+            )
 
     def _unparsable(self, blocks: list[Block]) -> dict[Block, Failure]:
         """A repair changes its neighbours too, so find the likely failures before building them."""
         sized_by_data = self._job.subgraphs.analysis.sized_by_data
-        risky = [block for block in blocks if len(blocks) > 1 and any(map(sized_by_data, block.nodes))]
+        risky = [
+            block for block in blocks if len(blocks) > 1 and any(map(sized_by_data, block.nodes))
+        ]
         failures = {block: self._attempt(block, keep=False, build=False)[1] for block in risky}
         return {block: failure for block, failure in failures.items() if failure is not None}
 
@@ -53,15 +62,31 @@ class EngineBuilder:
 
         def build(block: Block) -> tuple[Outcome, Failure | None]:
             outcome, failure = self._attempt(block)
-            how = "failed" if failure else "from the cache" if outcome.cached else f"built in {outcome.reply.seconds:.1f} s"
-            log.info("Engine %d of %d (%d nodes): %s", next(done), len(blocks), len(block.nodes), how)
+            how = (
+                "failed"
+                if failure
+                else "from the cache"
+                if outcome.cached
+                else f"built in {outcome.reply.seconds:.1f} s"
+            )
+            log.info(
+                "Engine %d of %d (%d nodes): %s", next(done), len(blocks), len(block.nodes), how
+            )
             return outcome, failure
 
         if blocks:
-            log.info("Building %d engine%s with %s", len(blocks), "s" * (len(blocks) > 1), self._job.service.toolchain)
+            log.info(
+                "Building %d engine%s with %s",
+                len(blocks),
+                "s" * (len(blocks) > 1),
+                self._job.service.toolchain,
+            )
         with ThreadPoolExecutor(self._job.service.jobs) as pool:
             try:
-                futures = {block: pool.submit(build, block) for block in sorted(blocks, key=lambda b: -len(b.nodes))}
+                futures = {
+                    block: pool.submit(build, block)
+                    for block in sorted(blocks, key=lambda b: -len(b.nodes))
+                }
                 return {block: futures[block].result() for block in blocks}
             except BaseException:
                 pool.shutdown(wait=False, cancel_futures=True)
@@ -71,12 +96,18 @@ class EngineBuilder:
     def _retry(self, block: Block) -> Failure | None:
         return self._attempt(block, keep=self._check_numbers is not None)[1]
 
-    def _attempt(self, block: Block, *, keep: bool = True, build: bool = True) -> tuple[Outcome, Failure | None]:
+    def _attempt(
+        self, block: Block, *, keep: bool = True, build: bool = True
+    ) -> tuple[Outcome, Failure | None]:
         job = self._job
         with self._model_lock:
             twin, owners = job.twin(block)
             form = job.subgraphs.form(twin, block.inputs, block.outputs, build=build)
-        outcome = job.service.build(form.request) if keep else Outcome(job.service.probe(form.request), "", False)
+        outcome = (
+            job.service.build(form.request)
+            if keep
+            else Outcome(job.service.probe(form.request), "", False)
+        )
         reply = outcome.reply
         if not reply.error and not keep:
             return outcome, None

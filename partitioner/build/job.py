@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import onnx
 import onnx_ir as ir
@@ -12,11 +13,13 @@ import onnx_ir as ir
 from partitioner.build.progress import log, warn
 from partitioner.build.service import Service
 from partitioner.bundle.reader import MODELS
+from partitioner.engines.cpu import OrtError, Settings
 from partitioner.model.feeds import read_feed
 from partitioner.model.graph import Model
 from partitioner.model.load import Source, load
 from partitioner.model.normalise import simplify, tidy
 from partitioner.model.precision import Halver
+from partitioner.model.reference import NotRunnable, reference_model
 from partitioner.model.signature import Feed
 from partitioner.model.weights import WeightStore
 from partitioner.planning.blocks import TENSORRT, Block
@@ -33,6 +36,8 @@ from partitioner.planning.selection import Selection
 from partitioner.planning.shapes.derive import derive
 from partitioner.planning.subgraph import Subgraphs
 from partitioner.planning.work import Work
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -52,7 +57,10 @@ class Job:
         if self.options.precision != "fp16" or node in self.float32:
             return False
         fact = self.subgraphs.analysis.fact
-        return any(v is not None and fact(v).kind.dtype == ir.DataType.FLOAT for v in (*node.inputs, *node.outputs))
+        return any(
+            v is not None and fact(v).kind.dtype == ir.DataType.FLOAT
+            for v in (*node.inputs, *node.outputs)
+        )
 
     def twin(self, block: Block) -> tuple[onnx.ModelProto, Sequence[ir.Node]]:
         """The block as ONNX, and the model's node behind each of its nodes."""
@@ -63,28 +71,72 @@ class Job:
         return self.subgraphs.onnx(nodes, block.inputs, block.outputs), owners
 
 
-def prepare(source: Source, options: Options, service: Service, *, quiet: bool = False) -> Job:
-    profile, custom_ops = read_profile(options.device_profile), libraries(options.custom_op_libraries)
+def with_job(source: Source, options: Options, service: Service, work: Callable[[Job], T]) -> T:
+    """Folding can show ONNX Runtime's checks a flaw that it would never have run into, such as one
+    in a branch that is not taken. If it loads the model but not our pieces, nothing is folded.
+    """
+    try:
+        return work(prepare(source, options, service))
+    except NotRunnable as error:
+        try:
+            reference_model(source, Settings(libraries(options.custom_op_libraries)))
+        except OrtError:
+            raise error from None
+    job = prepare(source, options, service, literal=True)
+    job.model.notes.append(
+        "constants were not folded, because ONNX Runtime refused the folded model"
+    )
+    return work(job)
+
+
+def prepare(
+    source: Source,
+    options: Options,
+    service: Service,
+    *,
+    quiet: bool = False,
+    literal: bool = False,
+) -> Job:
+    profile, custom_ops = (
+        read_profile(options.device_profile),
+        libraries(options.custom_op_libraries),
+    )
     log.info("Loading the model")
     model = tidy(load(source))
     samples = [read_feed(sample, model.signature) for sample in options.samples]
     ranges = input_ranges(model.signature, options, samples, model.notes)
     selection = Selection(model, options)
-    for words in () if quiet else selection.unmatched:
+    for words in () if quiet or literal else selection.unmatched:
         warn(words)
-    simplify(model, lambda node: selection.exclusion(node) is not None, dequantize=options.dequantize)
+    simplify(
+        model,
+        lambda node: selection.exclusion(node) is not None,
+        dequantize=options.dequantize,
+        literal=literal,
+    )
 
     log.info("Deriving shape ranges")
     store, half = WeightStore(service.folder / MODELS), options.precision == "fp16"
     analysis, seen = derive(model, ranges, samples, store, custom_ops, peaks=half)
     if half and not samples:
-        model.notes.append("float16 was checked on generated inputs only; give real ones with --sample")
+        model.notes.append(
+            "float16 was checked on generated inputs only; give real ones with --sample"
+        )
 
+    log.info("Asking %s about each node", service.toolchain)
     subgraphs = Subgraphs(model, analysis, store, options.tf32)
     rules = Rules(model, analysis, plugins=bool(options.plugin_libraries))
     marker = Marker(subgraphs, selection, rules, Prober(subgraphs, service.probe))
     settings = partial(kernel_settings, subgraphs)
-    planner = Planner(subgraphs, selection, marker, Work(analysis), profile, options, lambda n: settings(n) is not None)
+    planner = Planner(
+        subgraphs,
+        selection,
+        marker,
+        Work(analysis),
+        profile,
+        options,
+        lambda n: settings(n) is not None,
+    )
     return Job(
         source,
         options,

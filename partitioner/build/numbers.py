@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -30,21 +29,19 @@ from partitioner.planning.verdicts import Reason
 UNCHECKED = "the engines' numbers were not checked"
 
 
-@contextlib.contextmanager
-def number_checker(job: Job) -> Iterator[CheckNumbers | None]:
+def number_checker(job: Job) -> CheckNumbers | None:
     """None, with a note, if there is no sample or no GPU that the engines run on."""
-    notes = job.model.notes
-    with contextlib.ExitStack() as stack:
-        try:
-            device = stack.enter_context(contextlib.closing(open_device(0)))
-            checker = _Checker(job, Loader(job.service.toolchain, device, libraries(job.options.plugin_libraries)))
-        except DeviceError as error:
-            notes.append(f"{UNCHECKED}: {error}")
-            checker = None
-        if checker is not None and not job.samples:
-            notes.append(f"{UNCHECKED}: give real inputs with --sample")
-            checker = None
-        yield checker
+    try:
+        loader = Loader(
+            job.service.toolchain, open_device(0), libraries(job.options.plugin_libraries)
+        )
+    except DeviceError as error:
+        job.model.notes.append(f"{UNCHECKED}: {error}")
+        return None
+    if not job.samples:
+        job.model.notes.append(f"{UNCHECKED}: give real inputs with --sample")
+        return None
+    return _Checker(job, loader)
 
 
 class _Checker:
@@ -79,9 +76,14 @@ class _Checker:
                 if outside(feed, *ranges):
                     continue
                 with contextlib.suppress(ShapeRefused):
-                    for value, actual in zip(block.outputs, single.run(list(feed.values())), strict=True):
+                    for value, actual in zip(
+                        block.outputs, single.run(list(feed.values())), strict=True
+                    ):
                         if not (found := compare(actual, values[value], allowed)).passed:
-                            return Failure(Reason.WRONG_RESULT, f"on a sample, the engine's {value.name!r} {found}")
+                            return Failure(
+                                Reason.WRONG_RESULT,
+                                f"on a sample, the engine's {value.name!r} {found}",
+                            )
         return None
 
 
@@ -95,12 +97,17 @@ def dequantization_note(job: Job) -> str:
     try:
         before = reference_model(job.source, settings)
         after = OrtModel(proto.SerializeToString(), settings, subgraphs.store.folder)
-        old, new = ([_named(session, sample) for sample in job.samples] for session in (before, after))
+        old, new = (
+            [_named(session, sample) for sample in job.samples] for session in (before, after)
+        )
     except OrtError as error:
         return f"the effect of --dequantize could not be measured: {error}"
     changes = []
     for name in after.outputs:
-        pairs = [compare(b[name], a[name], tolerance("fp32", False)) for a, b in zip(old, new, strict=True)]
+        pairs = [
+            compare(b[name], a[name], tolerance("fp32", False))
+            for a, b in zip(old, new, strict=True)
+        ]
         changes.append(f"{name!r} {max(pairs, key=lambda found: found.absolute)}")
     return f"with --dequantize, on the samples, {'; '.join(changes)}"
 

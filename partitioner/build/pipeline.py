@@ -1,31 +1,32 @@
-"""`plan` and `build`."""
+"""`plan` and `build`.
+
+The cycle collector is paused: each collection walks the whole graph, which is quadratic in all.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from partitioner.build.advice import advise
 from partitioner.build.describe import describe
 from partitioner.build.engines import EngineBuilder
-from partitioner.build.job import Job, prepare
+from partitioner.build.job import Job, with_job
 from partitioner.build.numbers import dequantization_note, number_checker
 from partitioner.build.progress import log
 from partitioner.build.service import Service
 from partitioner.bundle.format import Plan, all_blocks
 from partitioner.bundle.reader import MODELS, external_locations
 from partitioner.bundle.writer import not_a_bundle, seal, staged
+from partitioner.collector import collector_paused
 from partitioner.engines.cpu import OrtError, OrtModel, Settings
 from partitioner.errors import BundleError
 from partitioner.model.load import Source
+from partitioner.model.reference import NotRunnable
 from partitioner.planning.blocks import every_block
 from partitioner.planning.options import Options, PathLike, libraries
 from partitioner.planning.partition import Partition
-from partitioner.planning.shapes.observe import not_runnable
 
 
 def plan(model: Source, **options: Any) -> Plan:
@@ -37,18 +38,15 @@ def plan(model: Source, **options: Any) -> Plan:
     settings = Options.of(options)
     try:
         with (
-            _collector_paused(),
+            collector_paused(),
             tempfile.TemporaryDirectory(prefix="partitioner-") as folder,
             Service(settings, Path(folder)) as service,
         ):
-            job = prepare(model, settings, service)
-            log.info("Asking %s about each node", service.toolchain)
-            partition = job.planner()
-            result = describe(job, partition, None)
-            result.advice = advise(job, partition)
-            return result
+            return with_job(model, settings, service, _plan)
     except OSError as error:
-        raise BundleError(f"cannot write to {tempfile.gettempdir()}: {error.strerror}; free some space, or set TMPDIR") from error
+        raise BundleError(
+            f"cannot write to {tempfile.gettempdir()}: {error.strerror}; free some space, or set TMPDIR"
+        ) from error
 
 
 def build(model: Source, output: PathLike, **options: Any) -> Plan:
@@ -57,18 +55,30 @@ def build(model: Source, output: PathLike, **options: Any) -> Plan:
     An earlier bundle there is replaced in one step, and only if the build succeeds.
     """
     settings = Options.of(options)
-    with _collector_paused(), staged(output, not_a_bundle) as folder, Service(settings, folder) as service:
-        job = prepare(model, settings, service)
-        log.info("Asking %s about each node", service.toolchain)
-        if settings.dequantize:
-            job.model.notes.append(dequantization_note(job))
-        with number_checker(job) as check:
-            partition, outcomes = EngineBuilder(job, check)()
-        result = describe(job, partition, outcomes)
-        log.info("Writing the bundle")
-        weights = _write_models(job, partition, result)
-        result.advice = advise(job, partition)
-        seal(folder, result, weights)
+    with (
+        collector_paused(),
+        staged(output, not_a_bundle) as folder,
+        Service(settings, folder) as service,
+    ):
+        return with_job(model, settings, service, _build)
+
+
+def _plan(job: Job) -> Plan:
+    partition = job.planner()
+    result = describe(job, partition, None)
+    result.advice = advise(job, partition)
+    return result
+
+
+def _build(job: Job) -> Plan:
+    if job.options.dequantize:
+        job.model.notes.append(dequantization_note(job))
+    partition, outcomes = EngineBuilder(job, number_checker(job))()
+    result = describe(job, partition, outcomes)
+    log.info("Writing the bundle")
+    weights = _write_models(job, partition, result)
+    result.advice = advise(job, partition)
+    seal(job.service.folder, result, weights)
     return result
 
 
@@ -84,17 +94,5 @@ def _write_models(job: Job, partition: Partition, result: Plan) -> set[str]:
             try:
                 OrtModel(folder / entry.model, settings)
             except OrtError as error:
-                raise not_runnable(error) from error
+                raise NotRunnable(error) from error
     return weights
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Each collection walks the whole graph, which makes large models take more than linear time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -20,16 +20,29 @@ from partitioner.errors import BundleError, OptionError
 from partitioner.model.weights import FOLDER as WEIGHTS
 from partitioner.planning.options import Options, PathLike
 
-_KEYWORDS = ("tensorrt", "plugin_libraries", "plugin_library", "cache_dir", "no_cache", "jobs", "build_timeout")
+_KEYWORDS = (
+    "tensorrt",
+    "plugin_libraries",
+    "plugin_library",
+    "cache_dir",
+    "no_cache",
+    "jobs",
+    "build_timeout",
+)
 
 
 def rebuild(bundle: PathLike, **options: Any) -> Plan:
     """Replace the engines of a bundle. Its blocks stay as they are, and the model is not needed."""
     if others := sorted(set(options).difference(_KEYWORDS)):
-        raise OptionError(f"a rebuild keeps the plan, so it takes no {others[0]!r}; build from the model instead")
+        raise OptionError(
+            f"a rebuild keeps the plan, so it takes no {others[0]!r}; build from the model instead"
+        )
     source = Bundle(bundle, check_engines=False)
     plan = source.plan
-    with staged(source.path, not_a_bundle) as folder, Service(Options.of(options), folder) as service:
+    with (
+        staged(source.path, not_a_bundle) as folder,
+        Service(Options.of(options), folder) as service,
+    ):
         outcomes = remake(source, service)
         for block in all_blocks(plan.blocks):
             if block.model is not None:
@@ -39,12 +52,16 @@ def rebuild(bundle: PathLike, **options: Any) -> Plan:
         plan.toolchain = service.toolchain
         plan.summary.cache_hits = sum(outcome.cached for outcome in outcomes.values())
         plan.notes = [note for note in plan.notes if not note.startswith("the engines' numbers")]
-        plan.notes += [f"{UNCHECKED} by the rebuild; run `partitioner verify` on a GPU"] * bool(outcomes)
+        plan.notes += [f"{UNCHECKED} by the rebuild; run `partitioner verify` on a GPU"] * bool(
+            outcomes
+        )
         seal(folder, plan, source.weights)
     return plan
 
 
-def remake(bundle: Bundle, service: Service, *, keep_edge_names: bool = False) -> dict[str, Outcome]:
+def remake(
+    bundle: Bundle, service: Service, *, keep_edge_names: bool = False
+) -> dict[str, Outcome]:
     """Build every engine in the service's folder, which gets the bundle's weights."""
     (service.folder / MODELS / WEIGHTS).mkdir(parents=True, exist_ok=True)
     for name in bundle.weights:
@@ -52,7 +69,13 @@ def remake(bundle: Bundle, service: Service, *, keep_edge_names: bool = False) -
 
     def build(block: Block) -> Outcome:
         twin = onnx.ModelProto.FromString(bundle.model(block))
-        form = engine_form(twin, block.ranges, block.value_ranges, tf32=bundle.plan.settings.tf32, keep_edge_names=keep_edge_names)
+        form = engine_form(
+            twin,
+            block.ranges,
+            block.value_ranges,
+            tf32=bundle.plan.settings.tf32,
+            keep_edge_names=keep_edge_names,
+        )
         outcome = service.build(form.request)
         if outcome.reply.error:
             raise BundleError(

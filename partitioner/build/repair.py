@@ -29,7 +29,9 @@ class Failure:
 Attempt = Callable[[Block], Failure | None]
 
 
-def diagnose(job: Job, block: Block, failure: Failure, attempt: Attempt) -> dict[ir.Node, Rejection]:
+def diagnose(
+    job: Job, block: Block, failure: Failure, attempt: Attempt
+) -> dict[ir.Node, Rejection]:
     """At least one node of the block, each with its reason. Nothing is changed."""
     analysis = job.subgraphs.analysis
     guilty = failure.blamed
@@ -43,22 +45,30 @@ def diagnose(job: Job, block: Block, failure: Failure, attempt: Attempt) -> dict
             own = {value for node in block.nodes for value in node.outputs}
             sources = [node for node in sources if not own.isdisjoint(_origins(job, node.outputs))]
         if sources and guilty not in sources:
-            words = f"its size is computed from data, and the engine failed with it: {failure.words}"
+            words = (
+                f"its size is computed from data, and the engine failed with it: {failure.words}"
+            )
             return dict.fromkeys(sources, Rejection(Reason.DATA_DEPENDENT, words))
     if guilty is not None or len(block.nodes) == 1:
         node = guilty or block.nodes[0]
         by_data = failure.reason == Reason.BUILD_FAILED and analysis.sized_by_data(node)
-        return {node: Rejection(Reason.DATA_DEPENDENT if by_data else failure.reason, failure.words)}
+        return {
+            node: Rejection(Reason.DATA_DEPENDENT if by_data else failure.reason, failure.words)
+        }
 
     # Small trials around likely nodes cost far less than a search over prefixes of the block.
     words = failure.words.lower()
-    mentioned = [node for node in block.nodes if len(node.op_type) > 3 and node.op_type.lower() in words]
+    mentioned = [
+        node for node in block.nodes if len(node.op_type) > 3 and node.op_type.lower() in words
+    ]
     suspects = [*failure.named[:_SUSPECTS], *(mentioned if len(mentioned) <= _SUSPECTS else ())]
     if found := _confirmed(job, block, suspects, attempt):
         return found
     log.info("Narrowing a failure among %d nodes: %s", len(block.nodes), failure.words)
-    guilty, failure = _first_failing(job, block, failure, attempt)
-    alike = [node for node in block.nodes if _context(node) == _context(guilty) and node is not guilty]
+    guilty, failure = _first_failing(job, block, failure, attempt, suspects)
+    alike = [
+        node for node in block.nodes if _context(node) == _context(guilty) and node is not guilty
+    ]
     found = _confirmed(job, block, alike, attempt, give_up=True)
     return {guilty: Rejection(failure.reason, failure.words), **found}
 
@@ -74,17 +84,24 @@ def apply(job: Job, verdicts: dict[ir.Node, Rejection]) -> None:
 
 
 def _origins(job: Job, values: Sequence[ir.Value]) -> frozenset[object]:
-    return origins(size for value in values for size in job.subgraphs.analysis.fact(value).shape or ())
+    return origins(
+        size for value in values for size in job.subgraphs.analysis.fact(value).shape or ()
+    )
 
 
 def _context(node: ir.Node) -> list[str]:
-    sources = [None if v is None or v.const_value is not None else v.producer() for v in node.inputs]
+    sources = [
+        None if v is None or v.const_value is not None else v.producer() for v in node.inputs
+    ]
     return [other.op_type if other else "" for other in (node, *sources)]
 
 
 def _part(job: Job, block: Block, nodes: list[ir.Node]) -> Block:
     own = set(nodes)
-    later = {*block.outputs, *(v for node in block.nodes if node not in own for v in job.subgraphs.reads(node))}
+    later = {
+        *block.outputs,
+        *(v for node in block.nodes if node not in own for v in job.subgraphs.reads(node)),
+    }
     outputs = [value for node in nodes for value in node.outputs if value in later]
     return Block(TENSORRT, nodes, inputs=job.subgraphs.inputs(nodes), outputs=outputs)
 
@@ -102,15 +119,21 @@ def _confirmed(
         while edge and len(near) < _NEAREST:  # the latest first, which keeps the set convex
             near.append(node := block.nodes[edge.pop()])
             sources = (value.producer() for value in job.subgraphs.reads(node))
-            edge = sorted({*edge, *(position[s] for s in sources if s in position and s not in found)})
+            edge = sorted(
+                {*edge, *(position[s] for s in sources if s in position and s not in found)}
+            )
         near.reverse()
         failure = attempt(_part(job, block, near))
-        if failure is not None and (len(near) == 1 or attempt(_part(job, block, near[:-1])) is None):
+        if failure is not None and (
+            len(near) == 1 or attempt(_part(job, block, near[:-1])) is None
+        ):
             found[suspect] = Rejection(failure.reason, failure.words)
     return found
 
 
-def _first_failing(job: Job, block: Block, failure: Failure, attempt: Attempt) -> tuple[ir.Node, Failure]:
+def _first_failing(
+    job: Job, block: Block, failure: Failure, attempt: Attempt, suspects: Sequence[ir.Node]
+) -> tuple[ir.Node, Failure]:
     """The last node of a prefix that fails, while the prefix before it does not."""
     failures = {len(block.nodes): failure}
 
@@ -120,5 +143,11 @@ def _first_failing(job: Job, block: Block, failure: Failure, attempt: Attempt) -
             failures[count] = found
         return found is not None
 
-    count = bisect_left(range(len(block.nodes)), True, lo=1, key=fails)
+    low, high = 1, len(block.nodes)  # the answer lies between these
+    for count in sorted({block.nodes.index(node) + 1 for node in suspects}):
+        if count == high or fails(count):
+            low, high = (low, count - 1) if count > low and fails(count - 1) else (count, count)
+            break
+        low = count + 1
+    count = bisect_left(range(high), True, lo=low, key=fails)
     return block.nodes[count - 1], failures[count]

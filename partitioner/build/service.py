@@ -44,8 +44,16 @@ class Service:
         self._outcomes: dict[str, Outcome] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         (folder / ENGINES).mkdir(exist_ok=True)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._pool = Pool(Setup(options.tensorrt, self._plugins), options.jobs or min(cores, 8), options.build_timeout)
+        cores = (
+            len(os.sched_getaffinity(0))
+            if hasattr(os, "sched_getaffinity")
+            else os.cpu_count() or 1
+        )
+        self._pool = Pool(
+            Setup(options.tensorrt, self._plugins),
+            options.jobs or min(cores, 8),
+            options.build_timeout,
+        )
         self._chose_jobs = options.jobs is not None
 
     def __enter__(self) -> Self:
@@ -102,7 +110,9 @@ class Service:
         reply = self._ask(request, path)
         if self._cache is not None and _lasting(reply) and path.stat().st_size <= self._cache.limit:
             with path.open("rb") as file:
-                self._cache.put("engine", key, msgspec.msgpack.encode(reply), None if reply.error else file)
+                self._cache.put(
+                    "engine", key, msgspec.msgpack.encode(reply), None if reply.error else file
+                )
         return Outcome(reply, name, cached=False)
 
     def _ask(self, request: Request, target: Path | None) -> Reply:

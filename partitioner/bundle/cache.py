@@ -42,7 +42,9 @@ class Entry:
 
 class Cache:
     def __init__(self, folder: PathLike | None = None) -> None:
-        chosen = folder or os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_dir("partitioner")
+        chosen = (
+            folder or os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_dir("partitioner")
+        )
         self.folder = Path(chosen).expanduser().absolute()
         megabytes = os.environ.get(LIMIT_VARIABLE, str(_DEFAULT_MB))
         if not megabytes.isdecimal():
@@ -104,7 +106,15 @@ class Cache:
                 if match := _NAME.fullmatch(path.name):
                     with contextlib.suppress(OSError):  # another process may be trimming
                         status = path.stat()
-                        found.append(Entry(path, match["kind"], status.st_size, status.st_mtime, bool(match["partial"])))
+                        found.append(
+                            Entry(
+                                path,
+                                match["kind"],
+                                status.st_size,
+                                status.st_mtime,
+                                bool(match["partial"]),
+                            )
+                        )
         return sorted(found, key=lambda entry: -entry.used)
 
     def trim(self, limit: int | None = None) -> int:

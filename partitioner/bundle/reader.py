@@ -33,7 +33,9 @@ class Bundle:
         text = self._read(PLAN)
         self.plan = self._decode(text)
         blocks = list(all_blocks(self.plan.blocks))
-        for name in (name for block in blocks for name in (block.model, block.engine) if name is not None):
+        for name in (
+            name for block in blocks for name in (block.model, block.engine) if name is not None
+        ):
             self._inside(name)
         self.checksums = self._read_checksums()
         self._check(PLAN, hashlib.sha256(text).hexdigest())
@@ -101,10 +103,16 @@ class Bundle:
 
     def _check(self, name: str, digest: str) -> None:
         if name not in self.checksums:
-            raise BundleError(f"{self.path / CHECKSUMS} is damaged: it does not list {name}; {_REMEDY}")
+            raise BundleError(
+                f"{self.path / CHECKSUMS} is damaged: it does not list {name}; {_REMEDY}"
+            )
         if digest != self.checksums[name]:
-            remedy = "run `partitioner rebuild` on the bundle" if name.startswith(ENGINES) else _REMEDY
-            raise BundleError(f"{self.path / name} is damaged: it does not match {CHECKSUMS}; {remedy}")
+            remedy = (
+                "run `partitioner rebuild` on the bundle" if name.startswith(ENGINES) else _REMEDY
+            )
+            raise BundleError(
+                f"{self.path / name} is damaged: it does not match {CHECKSUMS}; {remedy}"
+            )
 
     def _verified(self, name: str) -> bytes:
         data = self._read(name)
@@ -137,7 +145,12 @@ class _Header(msgspec.Struct):
 
 
 def external_locations(model: onnx.ModelProto) -> list[str]:
-    return [entry.value for tensor in tensors_in(model) for entry in tensor.external_data if entry.key == "location"]
+    return [
+        entry.value
+        for tensor in tensors_in(model)
+        for entry in tensor.external_data
+        if entry.key == "location"
+    ]
 
 
 def sha256(path: Path) -> str:

@@ -17,7 +17,9 @@ def wiring_problem(plan: Plan) -> str | None:
     return _scope_problem(plan, plan.blocks, inputs, [port.name for port in plan.signature.outputs])
 
 
-def _scope_problem(plan: Plan, blocks: list[Block], outer: set[str], outputs: list[str]) -> str | None:
+def _scope_problem(
+    plan: Plan, blocks: list[Block], outer: set[str], outputs: list[str]
+) -> str | None:
     available = set(outer)
     for block in blocks:
         if missing := [name for name in block.inputs if name not in available]:
@@ -51,8 +53,13 @@ def _block_problem(plan: Plan, block: Block) -> str | None:
         return None
     if not all(parse_type(plan.tensors[name].type).dtype for name in edges):
         return "has something other than a tensor on its edge"
-    if set(block.ranges) != set(block.inputs) or not set(block.shape_inputs) <= set(block.value_ranges) <= set(block.inputs):
+    if set(block.ranges) != set(block.inputs) or not set(block.shape_inputs) <= set(
+        block.value_ranges
+    ) <= set(block.inputs):
         return "lacks the range of an input"
-    if any(len(set(map(len, span))) != 1 for span in (*block.ranges.values(), *block.value_ranges.values())):
+    if any(
+        len(set(map(len, span))) != 1
+        for span in (*block.ranges.values(), *block.value_ranges.values())
+    ):
         return "has a malformed range"
     return None

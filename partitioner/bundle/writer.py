@@ -47,7 +47,13 @@ def staged(destination: PathLike, objection: Callable[[Path], str | None]) -> It
     `objection` is asked about a destination that is not empty, both before and after the body.
     """
     target = Path(destination).expanduser().resolve()
-    staging = target.with_name(f".{target.name or 'root'}.{_HOST}-{os.getpid()}-{secrets.token_hex(4)}.partial") if target.name else target
+    staging = (
+        target.with_name(
+            f".{target.name or 'root'}.{_HOST}-{os.getpid()}-{secrets.token_hex(4)}.partial"
+        )
+        if target.name
+        else target
+    )
     try:
         _check_replaceable(target, objection)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +66,11 @@ def staged(destination: PathLike, objection: Callable[[Path], str | None]) -> It
         finally:
             shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
-        remedy = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "check the path"
+        remedy = (
+            "free some space"
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            else "check the path"
+        )
         raise BundleError(
             f"cannot write {target}: {error.strerror or error}; {remedy} and try again (whatever was there is unchanged)"
         ) from error
@@ -70,12 +80,16 @@ def seal(folder: Path, plan: Plan, weights: Iterable[str]) -> None:
     """Write the plan and the checksums, and delete every file that the plan does not use."""
     (folder / PLAN).write_bytes(plan.to_json().encode() + b"\n")
     sums = {name: name.rpartition("/")[2] for name in weights}  # each is named for its checksum
-    files = {name for block in all_blocks(plan.blocks) for name in (block.model, block.engine) if name}
+    files = {
+        name for block in all_blocks(plan.blocks) for name in (block.model, block.engine) if name
+    }
     sums.update((name, sha256(folder / name)) for name in {PLAN, *files})
     for path in list(folder.rglob("*")):
         if path.is_file() and path.relative_to(folder).as_posix() not in sums:
             path.unlink()
-    (folder / CHECKSUMS).write_bytes("".join(f"{sums[name]}  {name}\n" for name in sorted(sums)).encode())
+    (folder / CHECKSUMS).write_bytes(
+        "".join(f"{sums[name]}  {name}\n" for name in sorted(sums)).encode()
+    )
 
 
 def _check_replaceable(target: Path, objection: Callable[[Path], str | None]) -> None:
@@ -111,7 +125,10 @@ def _swap(staging: Path, target: Path) -> None:
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
     exchange = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    if exchange and exchange(_AT_FDCWD, bytes(staging), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
+    if (
+        exchange
+        and exchange(_AT_FDCWD, bytes(staging), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0
+    ):
         return
     # Some file systems cannot exchange. A kill between these renames leaves the old one aside, whole.
     aside = staging.with_suffix(".previous")

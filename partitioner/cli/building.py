@@ -55,7 +55,9 @@ def rebuild(bundle: str, **options: Any) -> None:
 @click.command()
 @click.argument("bundle")
 @flags.as_json
-@click.option("--html", metavar="FILE", help="Also write a report that opens in a browser, offline.")
+@click.option(
+    "--html", metavar="FILE", help="Also write a report that opens in a browser, offline."
+)
 def inspect(bundle: str, as_json: bool, html: str | None) -> None:
     """Show a bundle's blocks, and why each CPU node is there."""
     from partitioner.bundle.reader import Bundle
@@ -63,7 +65,9 @@ def inspect(bundle: str, as_json: bool, html: str | None) -> None:
 
     opened = Bundle(bundle)
     if html:
-        flags.write_file(html, lambda path: path.write_text(render(opened.plan, opened.path.name), "utf-8"))
+        flags.write_file(
+            html, lambda path: path.write_text(render(opened.plan, opened.path.name), "utf-8")
+        )
     _show(opened.plan, as_json, blocks=True)
 
 
@@ -72,9 +76,23 @@ def inspect(bundle: str, as_json: bool, html: str | None) -> None:
 @click.option("--format", "kind", type=click.Choice(["triton", "epcontext"]), required=True)
 @click.option("--output", "-o", required=True, metavar="FOLDER", help="The folder to write.")
 @click.option("--name", help="Triton: the model's name.  [default: the bundle's]")
-@click.option("--instances", type=click.IntRange(1), metavar="N", help="Triton: instances per GPU.  [default: 1]")
-@click.option("--instance-kind", type=click.Choice(["auto", "gpu", "cpu"]), help="Triton: where instances run.  [default: auto]")
-@click.option("--max-batch-size", type=click.IntRange(1), metavar="N", help="Triton: turn on dynamic batching.")
+@click.option(
+    "--instances",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Triton: instances per GPU.  [default: 1]",
+)
+@click.option(
+    "--instance-kind",
+    type=click.Choice(["auto", "gpu", "cpu"]),
+    help="Triton: where instances run.  [default: auto]",
+)
+@click.option(
+    "--max-batch-size",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Triton: turn on dynamic batching.",
+)
 def export(bundle: str, kind: str, output: str, **triton: Any) -> None:
     """Write a Triton model repository, or ONNX with EPContext nodes."""
     from partitioner.bundle.reader import Bundle

@@ -30,13 +30,28 @@ def _many(flag: str, name: str, metavar: str, words: str) -> Callable[[F], F]:
 
 
 def _one_of(name: str, words: str) -> Callable[[F], F]:
-    return click.option(f"--{name}", type=click.Choice(CHOICES[name]), default=CHOICES[name][0], show_default=True, help=words)
+    return click.option(
+        f"--{name}",
+        type=click.Choice(CHOICES[name]),
+        default=CHOICES[name][0],
+        show_default=True,
+        help=words,
+    )
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-feed = click.option("--input", "-i", "feed", required=True, metavar="FEED", help="Inputs: .npz, .npy, JSON or an ONNX test-data folder.")
+feed = click.option(
+    "--input",
+    "-i",
+    "feed",
+    required=True,
+    metavar="FEED",
+    help="Inputs: .npz, .npy, JSON or an ONNX test-data folder.",
+)
 cache_dir = click.option("--cache-dir", metavar="DIR", help="The cache of engines and verdicts.")
-_custom_ops = _many("--custom-op-library", "custom_op_libraries", "FILE", "Custom operators for ONNX Runtime.")
+_custom_ops = _many(
+    "--custom-op-library", "custom_op_libraries", "FILE", "Custom operators for ONNX Runtime."
+)
 _plugins = _many("--plugin-library", "plugin_libraries", "FILE", "Plugins for classic TensorRT.")
 
 builder = _together(
@@ -44,35 +59,79 @@ builder = _together(
     _plugins,
     cache_dir,
     click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),
-    click.option("--jobs", "-j", type=int, metavar="N", help="Builds at once.  [default: one per core, up to 8]"),
-    click.option("--build-timeout", type=float, metavar="SECONDS", help="The limit for one engine.  [default: 1800]"),
+    click.option(
+        "--jobs",
+        "-j",
+        type=int,
+        metavar="N",
+        help="Builds at once.  [default: one per core, up to 8]",
+    ),
+    click.option(
+        "--build-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="The limit for one engine.  [default: 1800]",
+    ),
 )
 planner = _together(
     _many("--shape", "shape", _RANGE, "An input's range, as in ids=1x1:2x16:8x256, or one shape."),
-    click.option("--shapes", "shapes_file", metavar="FILE", help="Ranges as JSON: {input: [min, opt, max]}."),
+    click.option(
+        "--shapes", "shapes_file", metavar="FILE", help="Ranges as JSON: {input: [min, opt, max]}."
+    ),
     _many("--dim", "dim", _RANGE, "A named dimension's range, as in batch=1:2:8."),
     *(
-        click.option(f"--{end}-shapes", f"--{end}Shapes", f"{end}_shapes", metavar="a:1x3,b:1x8", help=f"The {end} shapes, as trtexec spells them.")
+        click.option(
+            f"--{end}-shapes",
+            f"--{end}Shapes",
+            f"{end}_shapes",
+            metavar="a:1x3,b:1x8",
+            help=f"The {end} shapes, as trtexec spells them.",
+        )
         for end in ("min", "opt", "max")
     ),
-    _many("--sample", "samples", "FEED", "Real inputs, for sizes that depend on data and for checks."),
+    _many(
+        "--sample", "samples", "FEED", "Real inputs, for sizes that depend on data and for checks."
+    ),
     _one_of("strategy", "auto minimises predicted latency; fewest offloads all that it can."),
-    click.option("--min-block-size", type=int, metavar="N", help="Engines of fewer nodes go to the CPU.  [default: 1]"),
+    click.option(
+        "--min-block-size",
+        type=int,
+        metavar="N",
+        help="Engines of fewer nodes go to the CPU.  [default: 1]",
+    ),
     _many("--exclude-op", "exclude_ops", "OP", "Keep an operator type on the CPU."),
     _many("--exclude-node", "exclude_nodes", "GLOB", "Keep nodes on the CPU."),
     _many("--exclude-tensor", "exclude_tensors", "TENSOR", "Keep a tensor's producer on the CPU."),
     _many("--cut-at", "cut_at", "TENSOR", "No block spans this tensor."),
     _many("--input-only-op", "input_only_ops", "OP", "This operator may only begin an engine."),
     _one_of("precision", "fp16 rewrites the engines to half precision."),
-    click.option("--dequantize", is_flag=True, help="Turn dynamically quantised operators back into float."),
-    click.option("--tf32/--no-tf32", default=True, help="Let float32 products use TF32, as TensorRT does by default."),
-    click.option("--kernels", is_flag=True, help="Use our CUDA kernels for NonZero, NonMaxSuppression and RoiAlign."),
-    click.option("--device-profile", metavar="FILE", help="The figures from which auto predicts latency."),
+    click.option(
+        "--dequantize", is_flag=True, help="Turn dynamically quantised operators back into float."
+    ),
+    click.option(
+        "--tf32/--no-tf32",
+        default=True,
+        help="Let float32 products use TF32, as TensorRT does by default.",
+    ),
+    click.option(
+        "--kernels",
+        is_flag=True,
+        help="Use our CUDA kernels for NonZero, NonMaxSuppression and RoiAlign.",
+    ),
+    click.option(
+        "--device-profile", metavar="FILE", help="The figures from which auto predicts latency."
+    ),
     _custom_ops,
     builder,
 )
 session = _together(
-    click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), default="auto", show_default=True, help="auto falls back to the CPU, with a warning."),
+    click.option(
+        "--device",
+        type=click.Choice(["auto", "cuda", "cpu"]),
+        default="auto",
+        show_default=True,
+        help="auto falls back to the CPU, with a warning.",
+    ),
     click.option("--device-id", type=int, default=0, metavar="N", help="Which GPU."),
     _custom_ops,
     _plugins,
@@ -86,7 +145,9 @@ def keywords(flags: dict[str, Any]) -> dict[str, Any]:
 
     flags = dict(flags)
     file = flags.pop("shapes_file")
-    flags["shapes"] = (read_shapes(Path(file)) if file else {}) | assignments("--shape", flags.pop("shape"))
+    flags["shapes"] = (read_shapes(Path(file)) if file else {}) | assignments(
+        "--shape", flags.pop("shape")
+    )
     flags["dims"] = assignments("--dim", flags.pop("dim"))
     return flags
 

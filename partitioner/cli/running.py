@@ -18,7 +18,9 @@ from partitioner.report.text import printable
 @click.command()
 @click.argument("bundle")
 @flags.feed
-@click.option("--output", "-o", required=True, metavar="OUT.npz", help="Where to write the outputs.")
+@click.option(
+    "--output", "-o", required=True, metavar="OUT.npz", help="Where to write the outputs."
+)
 @flags.session
 def run(bundle: str, feed: str, output: str, **options: Any) -> None:
     """Run a bundle on one feed.
@@ -32,18 +34,29 @@ def run(bundle: str, feed: str, output: str, **options: Any) -> None:
     with partitioner.InferenceSession(bundle, **options) as session:
         results = session.run(None, read_feed(feed, session.plan.signature))
         placements = session.placements()
-    arrays = {port.name: storable(value) for port, value in zip(session.get_outputs(), results, strict=True)}
+    arrays = {
+        port.name: storable(value)
+        for port, value in zip(session.get_outputs(), results, strict=True)
+    }
 
     def write(path: Path) -> None:
-        with zipfile.ZipFile(path, "w") as archive:  # numpy.savez would choke on an output named "file"
+        with zipfile.ZipFile(
+            path, "w"
+        ) as archive:  # numpy.savez would choke on an output named "file"
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
 
     flags.write_file(output, write)
     for name, array in arrays.items():
-        click.echo(printable(f"{name}: {'string' if array.dtype.kind == 'U' else array.dtype}{list(array.shape)}"))
-    where = Counter(f"as a twin on the CPU ({p.reason})" if p.reason else f"on {p.device}" for p in placements)
+        click.echo(
+            printable(
+                f"{name}: {'string' if array.dtype.kind == 'U' else array.dtype}{list(array.shape)}"
+            )
+        )
+    where = Counter(
+        f"as a twin on the CPU ({p.reason})" if p.reason else f"on {p.device}" for p in placements
+    )
     for place, count in where.items():
         click.echo(printable(f"{count} block{'s' * (count > 1)} ran {place}"), err=True)
 
@@ -52,10 +65,16 @@ def run(bundle: str, feed: str, output: str, **options: Any) -> None:
 @click.argument("bundle")
 @click.option("--model", required=True, metavar="MODEL", help="The ONNX model to compare with.")
 @flags.feed
-@click.option("--rtol", type=click.FloatRange(0), help="Relative tolerance.  [default: by precision]")
-@click.option("--atol", type=click.FloatRange(0), help="Absolute tolerance.  [default: by precision]")
+@click.option(
+    "--rtol", type=click.FloatRange(0), help="Relative tolerance.  [default: by precision]"
+)
+@click.option(
+    "--atol", type=click.FloatRange(0), help="Absolute tolerance.  [default: by precision]"
+)
 @flags.session
-def verify(bundle: str, model: str, feed: str, rtol: float | None, atol: float | None, **options: Any) -> int:
+def verify(
+    bundle: str, model: str, feed: str, rtol: float | None, atol: float | None, **options: Any
+) -> int:
     """Compare a bundle with its model, and each GPU block with its twin.
 
     The exit status is 1 if they differ.
@@ -73,8 +92,22 @@ def verify(bundle: str, model: str, feed: str, rtol: float | None, atol: float |
 @flags.feed
 @click.option("--model", metavar="MODEL", help="The ONNX model, which the other contenders need.")
 @flags.as_json
-@click.option("--seconds", type=click.FloatRange(0, 86_400, min_open=True), default=2.0, show_default=True, help="Time per contender for latency; as much again goes to throughput.")
-@click.option("--concurrency", type=click.IntRange(1, 256), multiple=True, default=(1, 2, 4), show_default=True, metavar="N", help="Threads for throughput. Repeatable.")
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0, 86_400, min_open=True),
+    default=2.0,
+    show_default=True,
+    help="Time per contender for latency; as much again goes to throughput.",
+)
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1, 256),
+    multiple=True,
+    default=(1, 2, 4),
+    show_default=True,
+    metavar="N",
+    help="Threads for throughput. Repeatable.",
+)
 @click.option("--trace", metavar="FILE", help="Write a trace that Perfetto opens.")
 @click.option("--write-profile", metavar="FILE", help="Measure this machine, for --device-profile.")
 @flags.session

@@ -19,13 +19,17 @@ def doctor() -> None:
     from partitioner.report.doctor import examine
 
     for finding in examine():
-        click.echo(printable(f"{'ok ' if finding.fine else 'NO '} {finding.subject}: {finding.words}"))
+        click.echo(
+            printable(f"{'ok ' if finding.fine else 'NO '} {finding.subject}: {finding.words}")
+        )
         if finding.fix:
             click.echo(f"    fix: {finding.fix}")
 
 
 @click.command()
-@click.option("--output", "-o", metavar="FOLDER", help="Keep the model, feed and bundle in this folder.")
+@click.option(
+    "--output", "-o", metavar="FOLDER", help="Keep the model, feed and bundle in this folder."
+)
 def demo(output: str | None) -> int:
     """Build and run a small generated detector. It needs no network and no GPU."""
     import numpy as np
@@ -63,7 +67,11 @@ def list_cache(cache_dir: str | None) -> None:
     store, sizes = Cache(cache_dir), defaultdict(list)
     for entry in store.entries():
         sizes[entry.kind].append(entry.size)
-    click.echo(printable(f"{store.folder}: {byte_size(sum(map(sum, sizes.values())))} of {byte_size(store.limit)}"))
+    click.echo(
+        printable(
+            f"{store.folder}: {byte_size(sum(map(sum, sizes.values())))} of {byte_size(store.limit)}"
+        )
+    )
     for kind, own in sorted(sizes.items()):
         click.echo(f"  {kind}: {len(own)} entries, {byte_size(sum(own))}")
 

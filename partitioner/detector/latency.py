@@ -100,7 +100,9 @@ def trades(dag: Dag, offloaded: Mask, declined: Mask, costs: Costs) -> dict[int,
 def _pins(dag: Dag) -> tuple[Ints, Ints]:
     """Each (tensor, node) pair in which the node writes or reads the tensor."""
     written = np.flatnonzero(dag.producer != HOST)
-    return np.concatenate([written, dag.tensor]), np.concatenate([dag.producer[written], dag.reader])
+    return np.concatenate([written, dag.tensor]), np.concatenate(
+        [dag.producer[written], dag.reader]
+    )
 
 
 def _touches(dag: Dag, offloaded: Mask) -> tuple[Ints, Ints]:
@@ -117,7 +119,9 @@ def _flip(dag: Dag, offloaded: Mask, group: Ints, count: int, costs: Costs) -> t
     saving = np.bincount(group[member], (costs.cpu - costs.gpu)[member], count)
     tensor, node = _pins(dag)
     tensor, node = tensor[member[node]], node[member[node]]
-    pairs, first, pins = np.unique(tensor * count + group[node], return_index=True, return_counts=True)
+    pairs, first, pins = np.unique(
+        tensor * count + group[node], return_index=True, return_counts=True
+    )
     tensor, moved = pairs // max(count, 1), np.where(offloaded[node[first]], -pins, pins)
     on_gpu, on_host = (ends[tensor] for ends in _touches(dag, costs.on_gpu(offloaded)))
     was = (on_gpu > 0) & (on_host > 0)

@@ -63,9 +63,13 @@ def fewest(dag: Dag, marked: Mask, weight: Ints | None = None) -> Grouping:
 def around(dag: Dag, engine: Ints) -> Grouping:
     """Complete a choice of engines with CPU blocks; `engine` labels each node, or is -1."""
     marked, edges = engine >= 0, dag.edges
-    labels, unit = np.unique(np.where(marked, engine, -1 - np.arange(dag.size)), return_inverse=True)
+    labels, unit = np.unique(
+        np.where(marked, engine, -1 - np.arange(dag.size)), return_inverse=True
+    )
     before: list[list[int]] = [[] for _ in labels]
-    for source, target in zip(unit[edges.source].tolist(), unit[edges.target].tolist(), strict=True):
+    for source, target in zip(
+        unit[edges.source].tolist(), unit[edges.target].tolist(), strict=True
+    ):
         if source != target:
             before[target].append(source)
     is_engine = (labels >= 0).tolist()

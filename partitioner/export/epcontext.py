@@ -35,7 +35,10 @@ _OURS = re.compile(rf"{FILE}|{ENGINES}(/[0-9a-f]+\.engine)?|{WEIGHTS}(/[0-9a-f]{
 def export_epcontext(bundle: Bundle, output: PathLike) -> Path:
     plan = bundle.plan
     _check_expressible(plan)
-    with staged(output, _not_an_export) as folder, Service(Options(tensorrt=plan.toolchain.flavour), folder) as service:
+    with (
+        staged(output, _not_an_export) as folder,
+        Service(Options(tensorrt=plan.toolchain.flavour), folder) as service,
+    ):
         outcomes = remake(bundle, service, keep_edge_names=True)
         model = onnx.ModelProto(producer_name="partitioner", ir_version=8)
         graph, names, opsets = model.graph, Names(), {"": 1, _DOMAIN: 1}
@@ -47,10 +50,16 @@ def export_epcontext(bundle: Bundle, output: PathLike) -> Path:
             opsets.update((entry.domain, entry.version) for entry in twin.opset_import)
             model.ir_version = max(model.ir_version, twin.ir_version)
             if block.id in outcomes:
-                graph.node.append(_context_node(block, outcomes[block.id].engine, service.toolchain))
+                graph.node.append(
+                    _context_node(block, outcomes[block.id].engine, service.toolchain)
+                )
             else:
                 _inline(model, twin, block, names)
-            graph.value_info.extend(info for info in twin.graph.output if info.name not in {p.name for p in plan.signature.outputs})
+            graph.value_info.extend(
+                info
+                for info in twin.graph.output
+                if info.name not in {p.name for p in plan.signature.outputs}
+            )
         graph.input.extend(_declared(plan, port) for port in plan.signature.inputs)
         graph.output.extend(_declared(plan, port) for port in plan.signature.outputs)
         model.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in opsets.items())
@@ -67,7 +76,9 @@ def export_epcontext(bundle: Bundle, output: PathLike) -> Path:
 def _check_expressible(plan: Plan) -> None:
     otherwise = "or use --format triton"
     if not plan.summary.engines:
-        raise OptionError("the bundle has no engine to export; use the model as it is, or build with --strategy fewest")
+        raise OptionError(
+            "the bundle has no engine to export; use the model as it is, or build with --strategy fewest"
+        )
     for block in plan.blocks:
         if block.branches:
             raise OptionError(
@@ -75,7 +86,9 @@ def _check_expressible(plan: Plan) -> None:
                 f"build with --exclude-node {block.nodes[0]!r}, {otherwise}"
             )
         if block.device == "cuda":
-            raise OptionError(f"block {block.id} is one of our kernels, which ONNX Runtime lacks; build without --kernels, {otherwise}")
+            raise OptionError(
+                f"block {block.id} is one of our kernels, which ONNX Runtime lacks; build without --kernels, {otherwise}"
+            )
     if plan.toolchain.flavour == "classic" and len(plan.blocks) > 1:
         raise OptionError(
             f"ONNX Runtime's TensorRT provider loads only a model that is one EPContext node, and the "
@@ -93,7 +106,9 @@ def _context_node(block: Block, engine: str, toolchain: Toolchain) -> onnx.NodeP
         embed_mode=0,
         ep_cache_context=engine,
         source=_PROVIDERS[toolchain.flavour],
-        hardware_architecture="80+" if toolchain.target == PORTABLE else toolchain.target.removeprefix("sm_"),
+        hardware_architecture="80+"
+        if toolchain.target == PORTABLE
+        else toolchain.target.removeprefix("sm_"),
         main_context=int(toolchain.flavour != "rtx"),  # as each provider writes it
         partition_name=f"{block.id}_{Path(engine).stem}",  # names the provider's kernel cache file
         ep_sdk_version=toolchain.version,
@@ -115,7 +130,10 @@ def _inline(model: onnx.ModelProto, twin: onnx.ModelProto, block: Block, names: 
     for graph in graphs_in(twin):
         for node in graph.node:
             node.name = f"{block.id}/{node.name}"
-            node.input[:], node.output[:] = map(fresh, list(node.input)), map(fresh, list(node.output))
+            node.input[:], node.output[:] = (
+                map(fresh, list(node.input)),
+                map(fresh, list(node.output)),
+            )
         for group in (graph.input, graph.output, graph.initializer, graph.value_info):
             for item in group:
                 item.name = fresh(item.name)

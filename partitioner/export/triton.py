@@ -17,7 +17,13 @@ from partitioner.model.signature import Port
 from partitioner.planning.options import PathLike
 
 _HEADER = "# Written by `partitioner export`, which replaces this folder when it is run again.\n"
-_TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "object": "STRING", "bool": "BOOL"}
+_TYPES = {
+    "float16": "FP16",
+    "float32": "FP32",
+    "float64": "FP64",
+    "object": "STRING",
+    "bool": "BOOL",
+}
 _OURS = {"config.pbtxt", "1", "1/model.py", "1/bundle", "1/__pycache__"}
 
 
@@ -30,9 +36,17 @@ def export_triton(
     max_batch_size: int = 0,
 ) -> Path:
     """Other models in the repository are left alone. Returns the model's folder."""
-    name = name or re.sub(r"[^\w.-]", "_", bundle.path.name.removesuffix(".bundle"), flags=re.ASCII).lstrip(".") or "model"
+    name = (
+        name
+        or re.sub(r"[^\w.-]", "_", bundle.path.name.removesuffix(".bundle"), flags=re.ASCII).lstrip(
+            "."
+        )
+        or "model"
+    )
     if not re.fullmatch(r"[\w-][\w.-]*", name, re.ASCII):
-        raise OptionError(f"--name {name!r} is not a Triton model name; use letters, digits, '_', '-' and '.'")
+        raise OptionError(
+            f"--name {name!r} is not a Triton model name; use letters, digits, '_', '-' and '.'"
+        )
     plan = bundle.plan
     lines = [f'name: "{name}"', 'backend: "python"', f"max_batch_size: {max_batch_size}"]
     for side, ports in (("input", plan.signature.inputs), ("output", plan.signature.outputs)):
@@ -42,13 +56,17 @@ def export_triton(
     lines += ["dynamic_batching { }"] * bool(max_batch_size)
     target = Path(repository).expanduser() / name
     if bundle.path.is_relative_to(target.resolve()) or target.resolve().is_relative_to(bundle.path):
-        raise OptionError(f"{target} and the bundle overlap; name another folder with -o, or another --name")
+        raise OptionError(
+            f"{target} and the bundle overlap; name another folder with -o, or another --name"
+        )
     with staged(target, _not_an_export) as folder:
         (folder / "config.pbtxt").write_text(_HEADER + "\n".join(lines) + "\n", "ascii")
         for file in (*bundle.files, CHECKSUMS):
             (folder / "1/bundle" / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(bundle.path / file, folder / "1/bundle" / file)
-        (folder / "1/model.py").write_bytes((resources.files("partitioner.export") / "triton_model.py").read_bytes())
+        (folder / "1/model.py").write_bytes(
+            (resources.files("partitioner.export") / "triton_model.py").read_bytes()
+        )
     return target
 
 
@@ -56,7 +74,9 @@ def _tensor(plan: Plan, side: str, port: Port, max_batch_size: int) -> str:
     subject, dtype = f"{side} {port.name!r}", port.dtype
     if dtype is None or port.optional:
         if side == "input" and dtype is None:
-            raise OptionError(f"Triton takes only tensors, and {subject} is a {port.type}; change the model's inputs")
+            raise OptionError(
+                f"Triton takes only tensors, and {subject} is a {port.type}; change the model's inputs"
+            )
         if side == "output":  # it is served as one JSON string
             port = Port(port.name, "tensor(string)", [], True)
             dtype = port.dtype
@@ -66,14 +86,24 @@ def _tensor(plan: Plan, side: str, port: Port, max_batch_size: int) -> str:
     shape = port.shape
     if not port.ranked:
         if (typical := plan.tensors[port.name].shape) is None:
-            raise OptionError(f"Triton needs the rank of {subject}; declare it in the model, or build with --sample")
+            raise OptionError(
+                f"Triton needs the rank of {subject}; declare it in the model, or build with --sample"
+            )
         shape = [None] * len(typical)
     dims = [size if isinstance(size, int) and size > 0 else -1 for size in shape]
     if max_batch_size:
         if not dims or dims.pop(0) != -1:
-            raise OptionError(f"--max-batch-size needs a dynamic first axis on {subject}; leave batching off")
-        if side == "input" and port.name in plan.input_ranges and (most := plan.input_ranges[port.name][2][0]) < max_batch_size:
-            raise OptionError(f"the bundle takes at most {most} rows of {subject}; lower --max-batch-size, or build with a wider range")
+            raise OptionError(
+                f"--max-batch-size needs a dynamic first axis on {subject}; leave batching off"
+            )
+        if (
+            side == "input"
+            and port.name in plan.input_ranges
+            and (most := plan.input_ranges[port.name][2][0]) < max_batch_size
+        ):
+            raise OptionError(
+                f"the bundle takes at most {most} rows of {subject}; lower --max-batch-size, or build with a wider range"
+            )
     fields = f"dims: {dims or [1]}" + " optional: true" * (side == "input" and port.optional)
     return f'{side} {{ name: "{CEscape(port.name.encode(), False)}" data_type: TYPE_{_TYPES.get(dtype.name, dtype.name.upper())} {fields} }}'
 

@@ -18,7 +18,9 @@ import partitioner
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         config = json.loads(arguments["model_config"])
-        parameters = {name: entry["string_value"] for name, entry in config.get("parameters", {}).items()}
+        parameters = {
+            name: entry["string_value"] for name, entry in config.get("parameters", {}).items()
+        }
         self._batched = int(config.get("max_batch_size", 0)) > 0
         # An instance that was given a GPU fails to load, rather than quietly running on the CPU.
         self._session = partitioner.InferenceSession(
@@ -26,9 +28,15 @@ class TritonPythonModel:
             "cuda" if arguments["model_instance_kind"] == "GPU" else "cpu",
             device_id=int(arguments["model_instance_device_id"]),
             max_concurrency=1,
-            **{name: parameters[name].split(":") for name in ("custom_op_libraries", "plugin_libraries") if name in parameters},  # type: ignore[arg-type]
+            **{
+                name: parameters[name].split(":")
+                for name in ("custom_op_libraries", "plugin_libraries")
+                if name in parameters
+            },  # type: ignore[arg-type]
         )
-        triton.Logger.log_info(f"partitioner: {arguments['model_instance_name']} runs on {self._session.device}")
+        triton.Logger.log_info(
+            f"partitioner: {arguments['model_instance_name']} runs on {self._session.device}"
+        )
 
     def execute(self, requests: list[Any]) -> list[Any]:
         if self._batched and len(requests) > 1:
@@ -52,10 +60,15 @@ class TritonPythonModel:
         if any(feed.keys() != feeds[0].keys() for feed in feeds):
             raise ValueError("the requests have different inputs")
         ends = np.cumsum([len(next(iter(feed.values()))) for feed in feeds])
-        outputs = self._session.run(None, {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]})
+        outputs = self._session.run(
+            None, {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
+        )
         if any(len(output) != ends[-1] for output in outputs):
             raise ValueError("an output does not have one row per input row")
-        return [self._response(parts) for parts in zip(*(np.split(output, ends[:-1]) for output in outputs), strict=True)]
+        return [
+            self._response(parts)
+            for parts in zip(*(np.split(output, ends[:-1]) for output in outputs), strict=True)
+        ]
 
     def _feed(self, request: Any) -> dict[str, Any]:
         feed = {}
@@ -64,7 +77,9 @@ class TritonPythonModel:
                 continue
             array = tensor.as_numpy()
             if array.dtype == object:
-                array = np.array([item.decode() for item in array.flat], object).reshape(array.shape)
+                array = np.array([item.decode() for item in array.flat], object).reshape(
+                    array.shape
+                )
             added_axis = port.ranked and len(port.shape) == array.ndim - 1
             feed[port.name] = array.reshape(array.shape[:-1]) if added_axis else array
         return feed
@@ -73,8 +88,16 @@ class TritonPythonModel:
         tensors = {}
         for port, value in zip(self._session.get_outputs(), outputs, strict=True):
             is_tensor = port.type.startswith("tensor(")
-            array = value if is_tensor else np.array(json.dumps(value, default=lambda item: item.tolist()), object)
+            array = (
+                value
+                if is_tensor
+                else np.array(json.dumps(value, default=lambda item: item.tolist()), object)
+            )
             if array.dtype == object:
-                array = np.array([item.encode() for item in array.flat], object).reshape(array.shape)
-            tensors[port.name] = triton.Tensor(port.name, array[..., None] if array.ndim == self._batched else array)
+                array = np.array([item.encode() for item in array.flat], object).reshape(
+                    array.shape
+                )
+            tensors[port.name] = triton.Tensor(
+                port.name, array[..., None] if array.ndim == self._batched else array
+            )
         return triton.InferenceResponse(output_tensors=list(tensors.values()))

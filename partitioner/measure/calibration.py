@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -29,11 +28,15 @@ def measure_profile(index: int) -> dict[str, Any]:
         "cpu_block_us": 1e6 * _on_cpu(negation(1)),
     }
     try:
-        with contextlib.closing(open_device(index)) as device:
-            machine = environment(device, "")
-            empty, compute, memory = (_on_gpu(case, index) for case in (negation(1), product(_GPU_SIDE), negation(_ELEMENTS)))
+        machine = environment(open_device(index), "")
+        empty, compute, memory = (
+            _on_gpu(case, index) for case in (negation(1), product(_GPU_SIDE), negation(_ELEMENTS))
+        )
     except DeviceError as error:
-        return {"source": f"CPU measured on {environment(None, '')['cpu']}; GPU from data sheets, since {error}", **profile}
+        return {
+            "source": f"CPU measured on {environment(None, '')['cpu']}; GPU from data sheets, since {error}",
+            **profile,
+        }
 
     def beyond(steps: dict[str, float], kind: str) -> float:
         return max(steps[kind] - empty[kind], _LEAST_SECONDS)
@@ -43,7 +46,10 @@ def measure_profile(index: int) -> dict[str, Any]:
         **profile,
         "gpu_gflops": 2 * _GPU_SIDE**3 / beyond(compute, "tensorrt") / 1e9,
         "gpu_gbytes_per_s": 8 * _ELEMENTS / beyond(memory, "tensorrt") / 1e9,
-        "copy_gbytes_per_s": 8 * _ELEMENTS / (beyond(memory, "upload") + beyond(memory, "download")) / 1e9,
+        "copy_gbytes_per_s": 8
+        * _ELEMENTS
+        / (beyond(memory, "upload") + beyond(memory, "download"))
+        / 1e9,
         "copy_us": 1e6 * (empty["upload"] + empty["download"]) / 2,
         "launch_us": 1e6 * empty["tensorrt"],
         "sync_us": 0,  # each step was timed with its wait
@@ -64,4 +70,7 @@ def _on_gpu(case: Case, index: int) -> dict[str, float]:
         with InferenceSession(Path(folder, "bundle"), "cuda", device_id=index) as session:
             session.warm_up(case.feed)
             spans = [span for _ in range(_RUNS) for span in session.profile(case.feed)]
-    return {kind: median(s.end - s.start for s in spans if s.kind == kind) for kind in {span.kind for span in spans}}
+    return {
+        kind: median(s.end - s.start for s in spans if s.kind == kind)
+        for kind in {span.kind for span in spans}
+    }

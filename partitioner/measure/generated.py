@@ -29,20 +29,26 @@ class Text:
         return name
 
     def weights(self, name: str, *shape: int, fan_in: int) -> str:
-        return self.constant(name, self.random.standard_normal(shape, np.float32) * np.float32((2 / fan_in) ** 0.5))
+        return self.constant(
+            name, self.random.standard_normal(shape, np.float32) * np.float32((2 / fan_in) ** 0.5)
+        )
 
     def convolutions(self, source: str, channels: list[int], strides: list[int]) -> str:
         for index, stride in enumerate(strides):
             before, after = channels[index : index + 2]
             kernel = self.weights(f"w{index}", after, before, 3, 3, fan_in=9 * before)
-            self.lines.append(f"c{index} = Conv<pads=[1,1,1,1], strides=[{stride},{stride}]>({source}, {kernel})")
+            self.lines.append(
+                f"c{index} = Conv<pads=[1,1,1,1], strides=[{stride},{stride}]>({source}, {kernel})"
+            )
             self.lines.append(f"r{index} = Relu(c{index})")
             source = f"r{index}"
         return source
 
     def model(self, signature: str) -> onnx.ModelProto:
         body = "\n".join(self.lines)
-        model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> generated {signature} {{ {body} }}')
+        model = onnx.parser.parse_model(
+            f'<ir_version: 8, opset_import: ["": 17]> generated {signature} {{ {body} }}'
+        )
         model.graph.initializer.extend(self._weights)
         return model
 
@@ -66,11 +72,15 @@ def detector() -> Case:
         f"classes = MatMul(active, {text.weights('classifier', 1024, 10, fan_in=1024)})",
         "scores = Softmax(classes)",
     ]
-    model = text.model("(float[batch, 3, 256, 256] image) => (float[n, 4] boxes, float[n, 10] scores)")
+    model = text.model(
+        "(float[batch, 3, 256, 256] image) => (float[n, 4] boxes, float[n, 10] scores)"
+    )
     # Two flat shades keep every cell far from the threshold, so rounding cannot change the count.
     image = np.full((1, 3, 256, 256), 0.1, np.float32)
     image[:, :, 64:160, 96:224] = 0.9
-    return Case(model, {"image": image}, {"image": [[1, 3, 256, 256], [1, 3, 256, 256], [4, 3, 256, 256]]})
+    return Case(
+        model, {"image": image}, {"image": [[1, 3, 256, 256], [1, 3, 256, 256], [4, 3, 256, 256]]}
+    )
 
 
 def product(size: int) -> Case:
@@ -85,4 +95,6 @@ def negation(size: int) -> Case:
     """One pass over memory, of 8 * size bytes."""
     text = Text()
     text.lines.append("y = Neg(x)")
-    return Case(text.model(f"(float[{size}] x) => (float[{size}] y)"), {"x": np.ones(size, np.float32)})
+    return Case(
+        text.model(f"(float[{size}] x) => (float[{size}] y)"), {"x": np.ones(size, np.float32)}
+    )

@@ -64,11 +64,19 @@ def benchmark(
     with contextlib.ExitStack() as stack:
         device, no_gpu = None, ""
         try:
-            device = stack.enter_context(contextlib.closing(open_device(index)))
+            device = open_device(index)
         except DeviceError as error:
             no_gpu = str(error)
-        custom_ops, plugins = (libraries(options.get(name, ())) for name in ("custom_op_libraries", "plugin_libraries"))
-        rival = partial(onnx_runtime, model or "", index=index, custom_ops=custom_ops, half=plan.settings.precision == "fp16")
+        custom_ops, plugins = (
+            libraries(options.get(name, ())) for name in ("custom_op_libraries", "plugin_libraries")
+        )
+        rival = partial(
+            onnx_runtime,
+            model or "",
+            index=index,
+            custom_ops=custom_ops,
+            half=plan.settings.precision == "fp16",
+        )
         openers: dict[str, Opener] = {
             BUNDLE: ours,
             REFERENCE: partial(rival, cpu.CPU),
@@ -92,7 +100,9 @@ def benchmark(
                 contenders[name] = Contender(name, "unavailable", str(error))
         if twins := [placement for placement in sessions[0].placements() if placement.reason]:
             contenders[BUNDLE].status = "fell back"
-            contenders[BUNDLE].reason = f"{len(twins)} of its GPU blocks ran as twins on the CPU: {twins[0].reason}"
+            contenders[
+                BUNDLE
+            ].reason = f"{len(twins)} of its GPU blocks ran as twins on the CPU: {twins[0].reason}"
         for name in outputs if REFERENCE in outputs else ():
             _note_error(contenders[name], outputs[name], outputs[REFERENCE])
         log.info("Timing %s", ", ".join(calls))
@@ -101,8 +111,14 @@ def benchmark(
             contenders[name].latency_ms = Latency(median, p90, p99, len(times))
         for threads in concurrency:
             for name, call in calls.items():
-                contenders[name].calls_per_s[threads] = _throughput(call, threads, seconds / len(concurrency))
-        return Results(environment(device, str(plan.toolchain)), list(contenders.values()), _parts(sessions[0], inputs))
+                contenders[name].calls_per_s[threads] = _throughput(
+                    call, threads, seconds / len(concurrency)
+                )
+        return Results(
+            environment(device, str(plan.toolchain)),
+            list(contenders.values()),
+            _parts(sessions[0], inputs),
+        )
 
 
 def interleaved(calls: dict[str, Callable[[], object]], seconds: float) -> dict[str, list[float]]:
@@ -127,17 +143,24 @@ def interleaved(calls: dict[str, Callable[[], object]], seconds: float) -> dict[
 def environment(device: Device | None, tensorrt: str) -> dict[str, str | None]:
     processor = platform.processor() or platform.machine()
     with contextlib.suppress(OSError, IndexError):
-        processor = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t :")
+        processor = (
+            Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t :")
+        )
     gpu = device and device.info
     return {
-        "gpu": gpu and f"{gpu.name} (sm_{gpu.capability}, driver for CUDA {gpu.driver // 1000}.{gpu.driver % 1000 // 10})",
+        "gpu": gpu
+        and f"{gpu.name} (sm_{gpu.capability}, driver for CUDA {gpu.driver // 1000}.{gpu.driver % 1000 // 10})",
         "cpu": f"{processor}, {os.cpu_count()} cores",
         "versions": f"partitioner {partitioner.__version__}, {tensorrt}, ONNX Runtime {cpu.VERSION}, Python {platform.python_version()}",
     }
 
 
 def _start(
-    contender: Contender, stack: contextlib.ExitStack, opener: Opener, feed: Feed, device: Device | None
+    contender: Contender,
+    stack: contextlib.ExitStack,
+    opener: Opener,
+    feed: Feed,
+    device: Device | None,
 ) -> tuple[Callable[[], object], list[Any]]:
     def used() -> tuple[int, int]:
         with device or contextlib.nullcontext():
@@ -174,7 +197,9 @@ def _throughput(call: Callable[[], object], threads: int, seconds: float) -> flo
         return count
 
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(work, [time.perf_counter() + seconds / 4] * threads))  # each thread's context warms up
+        list(
+            pool.map(work, [time.perf_counter() + seconds / 4] * threads)
+        )  # each thread's context warms up
         start = time.perf_counter()
         return sum(pool.map(work, [start + seconds] * threads)) / (time.perf_counter() - start)
 

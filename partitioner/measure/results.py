@@ -58,12 +58,19 @@ def to_trace(results: Results) -> dict[str, Any]:
             tracks[label] = [("median call", 0, contender.latency_ms.median)]
     start = 0.0
     for part in results.parts:
-        tracks.setdefault(f"bundle steps: {part.kind}", []).append((part.name, start, part.median_ms))
+        tracks.setdefault(f"bundle steps: {part.kind}", []).append(
+            (part.name, start, part.median_ms)
+        )
         start += part.median_ms
     events: list[dict[str, Any]] = []
     for track, (label, slices) in enumerate(tracks.items(), 1):
-        events.append({"ph": "M", "pid": 1, "tid": track, "name": "thread_name", "args": {"name": label}})
-        events += [{"ph": "X", "pid": 1, "tid": track, "name": name, "ts": 1e3 * at, "dur": 1e3 * ms} for name, at, ms in slices]
+        events.append(
+            {"ph": "M", "pid": 1, "tid": track, "name": "thread_name", "args": {"name": label}}
+        )
+        events += [
+            {"ph": "X", "pid": 1, "tid": track, "name": name, "ts": 1e3 * at, "dur": 1e3 * ms}
+            for name, at, ms in slices
+        ]
     return {"traceEvents": events, "displayTimeUnit": "ms", "metadata": results.environment}
 
 
@@ -72,17 +79,27 @@ def print_results(results: Results, slowest: int = 12) -> None:
         print(printable(f"{name}: {value or 'none, so nothing below is a GPU figure'}"))
     ran = [contender for contender in results.contenders if contender.latency_ms is not None]
     columns = [_column(contender) for contender in ran]
-    headings = [contender.name + (" (fell back)" if contender.status != "ok" else "") for contender in ran]
+    headings = [
+        contender.name + (" (fell back)" if contender.status != "ok" else "") for contender in ran
+    ]
     print()
-    rows = [[label, *(column[label] for column in columns)] for label in (columns[0] if columns else ())]
+    rows = [
+        [label, *(column[label] for column in columns)] for label in (columns[0] if columns else ())
+    ]
     print_table(["", *headings], rows, range(1, len(ran) + 1))
     print()
     for contender in results.contenders:
         if contender.status != "ok":
             print(printable(f"{contender.name}: {contender.status}: {contender.reason}"))
     parts = sorted(results.parts, key=lambda part: -part.median_ms)[:slowest]
-    print(f"\nThe bundle's slowest steps, of {len(results.parts)}, each timed with a wait after it:")
-    print_table(["Step", "Name", "Median"], [[part.kind, part.name, duration(1e3 * part.median_ms)] for part in parts], range(2, 3))
+    print(
+        f"\nThe bundle's slowest steps, of {len(results.parts)}, each timed with a wait after it:"
+    )
+    print_table(
+        ["Step", "Name", "Median"],
+        [[part.kind, part.name, duration(1e3 * part.median_ms)] for part in parts],
+        range(2, 3),
+    )
 
 
 def _column(contender: Contender) -> dict[str, str]:
@@ -94,8 +111,14 @@ def _column(contender: Contender) -> dict[str, str]:
         "first call": duration(1e3 * (contender.first_call_ms or 0)),
         **{name: duration(1e3 * getattr(latency, name)) for name in ("median", "p90", "p99")},
         "calls timed": str(latency.runs),
-        **{f"calls/s, {n} thread{'s' * (n > 1)}": f"{rate:.1f}" for n, rate in contender.calls_per_s.items()},
+        **{
+            f"calls/s, {n} thread{'s' * (n > 1)}": f"{rate:.1f}"
+            for n, rate in contender.calls_per_s.items()
+        },
         "host memory": byte_size(contender.host_memory_bytes or 0),
-        "GPU memory": "-" if contender.gpu_memory_bytes is None else byte_size(contender.gpu_memory_bytes),
-        "error, absolute and relative": contender.mismatch or ("-" if errors[0] is None else f"{errors[0]:.2g}, {errors[1]:.2g}"),
+        "GPU memory": "-"
+        if contender.gpu_memory_bytes is None
+        else byte_size(contender.gpu_memory_bytes),
+        "error, absolute and relative": contender.mismatch
+        or ("-" if errors[0] is None else f"{errors[0]:.2g}, {errors[1]:.2g}"),
     }

@@ -39,7 +39,9 @@ _DEQUANTISED = Tolerance(0.5, 0.25)
 class Verification:
     allowed: Tolerance
     outputs: dict[str, Difference] = field(default_factory=dict)
-    blocks: dict[str, tuple[str, Difference]] = field(default_factory=dict)  # the worst output of each
+    blocks: dict[str, tuple[str, Difference]] = field(
+        default_factory=dict
+    )  # the worst output of each
     departure: str = ""  # the first block that differs, and how
     unchecked: list[str] = field(default_factory=list)
 
@@ -60,7 +62,9 @@ class Verification:
 
 
 def allowed_error(plan: Plan, on_gpu: bool) -> Tolerance:
-    ops = {op for block in plan.blocks for op in block.ops} | {fallback.op for fallback in plan.fallbacks}
+    ops = {op for block in plan.blocks for op in block.ops} | {
+        fallback.op for fallback in plan.fallbacks
+    }
     if plan.settings.dequantize:
         return _DEQUANTISED
     if any("Quantize" in op and not op.startswith("De") for op in ops):
@@ -69,37 +73,69 @@ def allowed_error(plan: Plan, on_gpu: bool) -> Tolerance:
 
 
 def verify(
-    bundle: PathLike, model: Source, feed: FeedSource, rtol: float | None = None, atol: float | None = None, **options: Any
+    bundle: PathLike,
+    model: Source,
+    feed: FeedSource,
+    rtol: float | None = None,
+    atol: float | None = None,
+    **options: Any,
 ) -> Verification:
     """`options` are those of `InferenceSession`."""
     settings = Settings(libraries(options.get("custom_op_libraries", ())))
-    random = any(node.op_type in RANDOM or node.op_type == "Dropout" for node in nodes_in(load(model)))
+    random = any(
+        node.op_type in RANDOM or node.op_type == "Dropout" for node in nodes_in(load(model))
+    )
     with InferenceSession(bundle, **options) as session:
         plan, inputs = session.plan, read_feed(feed, session.plan.signature)
-        actual = dict(zip((port.name for port in session.get_outputs()), session.run(None, inputs), strict=True))
+        actual = dict(
+            zip(
+                (port.name for port in session.get_outputs()),
+                session.run(None, inputs),
+                strict=True,
+            )
+        )
         placements, on_gpu = session.placements(), session.device == "cuda"
     default = allowed_error(plan, on_gpu)
-    result = Verification(Tolerance(default.rtol if rtol is None else rtol, default.atol if atol is None else atol))
+    result = Verification(
+        Tolerance(default.rtol if rtol is None else rtol, default.atol if atol is None else atol)
+    )
     try:
         reference = reference_model(model, settings)
     except OrtError as error:
-        raise ModelError(f"ONNX Runtime cannot load the model: {error}; name the model that the bundle was built from") from error
+        raise ModelError(
+            f"ONNX Runtime cannot load the model: {error}; name the model that the bundle was built from"
+        ) from error
     if set(reference.outputs) != set(actual):
-        raise ModelError(f"the model's outputs are {reference.outputs}, and the bundle's are {list(actual)}; name the model that the bundle was built from")
+        raise ModelError(
+            f"the model's outputs are {reference.outputs}, and the bundle's are {list(actual)}; name the model that the bundle was built from"
+        )
     expected = _run(reference, inputs)
     for name, value in actual.items():
         found = compare(value, expected[name], result.allowed)
         if not found.passed and random and _varies(reference, inputs, name, expected[name]):
-            alike = np.ndim(value) == np.ndim(expected[name]) and np.asarray(value).dtype == np.asarray(expected[name]).dtype
+            alike = (
+                np.ndim(value) == np.ndim(expected[name])
+                and np.asarray(value).dtype == np.asarray(expected[name]).dtype
+            )
             found = Difference(alike, problem="is random, so only its type and rank were compared")
         result.outputs[name] = found
     if twins := [placement for placement in placements if placement.reason]:
-        which = "The engines' numbers were" if not on_gpu else f"Blocks {', '.join(p.block for p in twins)} were"
-        result.unchecked.append(f"{which} not checked, since their twins ran instead: {twins[0].reason}.")
+        which = (
+            "The engines' numbers were"
+            if not on_gpu
+            else f"Blocks {', '.join(p.block for p in twins)} were"
+        )
+        result.unchecked.append(
+            f"{which} not checked, since their twins ran instead: {twins[0].reason}."
+        )
     if on_gpu or not result.passed:
-        values = _step_through(Bundle(bundle), inputs, result, settings, options if on_gpu else None)
+        values = _step_through(
+            Bundle(bundle), inputs, result, settings, options if on_gpu else None
+        )
         if not result.passed and not result.departure:
-            result.departure = _first_departure(plan, values, model, inputs, settings, result.allowed, random)
+            result.departure = _first_departure(
+                plan, values, model, inputs, settings, result.allowed, random
+            )
     return result
 
 
@@ -107,15 +143,21 @@ def _run(reference: OrtModel, feed: Feed) -> dict[str, Any]:
     try:
         return dict(zip(reference.outputs, map(to_numpy, reference.run(feed)), strict=True))
     except OrtError as error:
-        raise FeedError(f"the model fails on this feed: {error}; check the model and the feed") from error
+        raise FeedError(
+            f"the model fails on this feed: {error}; check the model and the feed"
+        ) from error
 
 
 def _varies(reference: OrtModel, feed: Feed, name: str, first: Any) -> bool:
     exact = Tolerance(0, 0)
-    return any(not compare(_run(reference, feed)[name], first, exact).passed for _ in range(_RANDOM_TRIALS))
+    return any(
+        not compare(_run(reference, feed)[name], first, exact).passed for _ in range(_RANDOM_TRIALS)
+    )
 
 
-def _step_through(bundle: Bundle, feed: Feed, result: Verification, settings: Settings, gpu: dict[str, Any] | None) -> dict[str, Any]:
+def _step_through(
+    bundle: Bundle, feed: Feed, result: Verification, settings: Settings, gpu: dict[str, Any] | None
+) -> dict[str, Any]:
     """Run every twin in turn, and each GPU block alone on the same inputs. Returns every tensor."""
     models, values, code = HostModels(bundle, settings.custom_ops, 0), dict(feed), None
 
@@ -124,44 +166,73 @@ def _step_through(bundle: Bundle, feed: Feed, result: Verification, settings: Se
             if block.branches:
                 branch = block.branches[0 if values[block.condition or ""].item() else 1]
                 step(branch.blocks)
-                values.update(zip(block.outputs, [values[name] for name in branch.outputs], strict=True))
+                values.update(
+                    zip(block.outputs, [values[name] for name in branch.outputs], strict=True)
+                )
                 continue
             inputs = {name: values[name] for name in block.inputs}
             try:
                 values.update(zip(block.outputs, models(block).run(inputs), strict=True))
             except OrtError as error:
                 raise failed(block, error) from error
-            if code is not None and block.device != "cpu" and (outputs := _alone(bundle.plan, block, inputs, models, code)):
-                found = {name: compare(outputs[name], values[name], result.allowed) for name in block.outputs}
-                name = max(found, key=lambda key: (not found[key].passed, found[key].relative))  # noqa: B023
+            if (
+                code is not None
+                and block.device != "cpu"
+                and (outputs := _alone(bundle.plan, block, inputs, models, code))
+            ):
+                found = {
+                    name: compare(outputs[name], values[name], result.allowed)
+                    for name in block.outputs
+                }
+                name = max(found, key=lambda key: (not found[key].passed, found[key].relative))
                 result.blocks[block.id] = name, found[name]
                 if not found[name].passed and not result.departure:
                     result.departure = f"{block.id}: against its twin, {name!r} {found[name]}"
 
     with contextlib.ExitStack() as stack:
         if gpu is not None:
-            code = GpuCode(bundle, open_device(gpu.get("device_id", 0)), libraries(gpu.get("plugin_libraries", ())), None)
+            code = GpuCode(
+                bundle,
+                open_device(gpu.get("device_id", 0)),
+                libraries(gpu.get("plugin_libraries", ())),
+                None,
+            )
             stack.callback(code.close)
         step(bundle.plan.blocks)
     return values
 
 
-def _alone(plan: Plan, block: Block, feed: Feed, models: HostModels, code: GpuCode) -> dict[str, Any] | None:
+def _alone(
+    plan: Plan, block: Block, feed: Feed, models: HostModels, code: GpuCode
+) -> dict[str, Any] | None:
     """The block's outputs from the GPU; None if its twin ran instead."""
-    inputs, outputs = ([Port(name, plan.tensors[name].type, [], False) for name in side] for side in (block.inputs, block.outputs))
+    inputs, outputs = (
+        [Port(name, plan.tensors[name].type, [], False) for name in side]
+        for side in (block.inputs, block.outputs)
+    )
     single = msgspec.structs.replace(plan, blocks=[block], signature=Signature(inputs, outputs, []))
     record = Record("", {}, {})
-    with contextlib.closing(GpuLane(single, models, Warner(silent=True), code, use_graphs=False)) as lane:
+    with contextlib.closing(
+        GpuLane(single, models, Warner(silent=True), code, use_graphs=False)
+    ) as lane:
         results = lane.run(feed, record, None, (), False)
     return None if record.detours else results
 
 
 def _first_departure(
-    plan: Plan, values: dict[str, Any], model: Source, feed: Feed, settings: Settings, allowed: Tolerance, random: bool
+    plan: Plan,
+    values: dict[str, Any],
+    model: Source,
+    feed: Feed,
+    settings: Settings,
+    allowed: Tolerance,
+    random: bool,
 ) -> str:
     """Compare the tensors between blocks with the model's own tensors of the same names."""
     try:
-        reference = reference_with(model, [name for block in plan.blocks for name in block.outputs], settings)
+        reference = reference_with(
+            model, [name for block in plan.blocks for name in block.outputs], settings
+        )
     except OrtError:
         return ""
     expected = _run(reference, feed)

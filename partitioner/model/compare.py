@@ -46,7 +46,11 @@ def compare(actual: Any, reference: Any, allowed: Tolerance) -> Difference:
     if isinstance(reference, dict):
         if not isinstance(actual, dict) or actual.keys() != reference.keys():
             return _unlike("has other keys")
-        return compare(np.array([actual[key] for key in reference]), np.array(list(reference.values())), allowed)
+        return compare(
+            np.array([actual[key] for key in reference]),
+            np.array(list(reference.values())),
+            allowed,
+        )
     if isinstance(reference, list):
         if not isinstance(actual, list) or len(actual) != len(reference):
             return _unlike("has another length")
@@ -55,13 +59,18 @@ def compare(actual: Any, reference: Any, allowed: Tolerance) -> Difference:
         return Difference(True) if actual is reference else _unlike("is absent on one side")
     actual, reference = np.asarray(actual), np.asarray(reference)
     if (actual.dtype, actual.shape) != (reference.dtype, reference.shape):
-        return _unlike(f"is {actual.dtype}{list(actual.shape)}, and should be {reference.dtype}{list(reference.shape)}")
+        return _unlike(
+            f"is {actual.dtype}{list(actual.shape)}, and should be {reference.dtype}{list(reference.shape)}"
+        )
     if reference.dtype.kind not in "fiub":
         return Difference(True) if (actual == reference).all() else _unlike("holds other values")
     if reference.dtype == np.float16 and allowed.rtol < (half := tolerance("fp16", False)).rtol:
         allowed = half
     finite = np.isfinite(reference)
-    if not np.array_equal(actual[~finite], reference[~finite], equal_nan=True) or not np.isfinite(actual[finite]).all():
+    if (
+        not np.array_equal(actual[~finite], reference[~finite], equal_nan=True)
+        or not np.isfinite(actual[finite]).all()
+    ):
         return _unlike("has NaN or infinity in other places")
     magnitude = np.abs(reference[finite].astype(np.float64))
     if not magnitude.size:
@@ -69,7 +78,10 @@ def compare(actual: Any, reference: Any, allowed: Tolerance) -> Difference:
     error = np.abs(actual[finite].astype(np.float64) - reference[finite])
     if reference.dtype.kind == "f":
         # A quantile, since one huge mask value must not excuse errors in all the others.
-        typical = min(float(np.sqrt(np.mean(np.minimum(magnitude, 1e150) ** 2))), float(np.quantile(magnitude, 0.25)) + 1)
+        typical = min(
+            float(np.sqrt(np.mean(np.minimum(magnitude, 1e150) ** 2))),
+            float(np.quantile(magnitude, 0.25)) + 1,
+        )
         passed = (error <= allowed.atol + allowed.rtol * (magnitude + typical)).all()
     else:
         passed = (actual == reference).all()

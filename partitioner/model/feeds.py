@@ -54,7 +54,7 @@ def read_json(path: Path, failure: type[PartitionerError]) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value and value == value:  # noqa: PLR0124
+            if found.setdefault(key, value) != value and value == value:
                 raise failure(f"{path} gives {key!r} twice, with different values; keep one")
         return found
 
@@ -78,7 +78,10 @@ def _read_file(path: Path, names: list[str]) -> Mapping[str, Any]:
         return _only(path, names, np.load(path, allow_pickle=False))
     if path.suffix.lower() == ".pb":
         return _only(path, names, _read_tensor(path)[1])
-    if path.suffix.lower() == ".json" or head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b"["):
+    if path.suffix.lower() == ".json" or head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (
+        b"{",
+        b"[",
+    ):
         document = read_json(path, FeedError)
         return document if isinstance(document, dict) else _only(path, names, document)
     raise FeedError(f"{path} is not a feed; {_FORMS}")

@@ -23,8 +23,9 @@ Tensors = Sequence[ir.TensorProtocol]
 
 
 class Folder:
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, literal: bool) -> None:
+        """If `literal`, only Constant nodes are folded."""
+        self._model, self._literal = model, literal
         self._known: dict[Hashable, Tensors | None] = {}
         self._room = limits.FOLDED_TOTAL_GROWTH
 
@@ -35,7 +36,12 @@ class Folder:
         if node.op_type == "Constant":
             tensor = ir.convenience.get_const_tensor(node.outputs[0])
             return None if tensor is None else [tensor]
-        if node.op_type in ("Shape", "Size", "Gather") and (size := self._static_size(node)) is not None:
+        if self._literal:
+            return None
+        if (
+            node.op_type in ("Shape", "Size", "Gather")
+            and (size := self._static_size(node)) is not None
+        ):
             return [size]
         operands = [value for value in node.inputs if value is not None]
         tensors = [value.const_value for value in operands if value.const_value is not None]
@@ -89,7 +95,9 @@ class Folder:
                 return False
             total += math.prod(kind.static) * numpy_type(kind.dtype).itemsize
         growth = max(total - operand_bytes, 0)
-        if max(total, operand_bytes) > limits.FOLDED_BYTES or growth > min(limits.FOLDED_GROWTH, self._room):
+        if max(total, operand_bytes) > limits.FOLDED_BYTES or growth > min(
+            limits.FOLDED_GROWTH, self._room
+        ):
             return False
         self._room -= growth
         return True

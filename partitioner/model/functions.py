@@ -60,9 +60,14 @@ def inline(model: ir.Model) -> None:
 
 
 def _adopt_opsets(function: ir.Function, model: ir.Model) -> bool:
-    opsets = {domain: model.opset_imports.setdefault(domain, version) for domain, version in function.opset_imports.items()}
+    opsets = {
+        domain: model.opset_imports.setdefault(domain, version)
+        for domain, version in function.opset_imports.items()
+    }
     if not all(
-        same_meaning(node.op_type, node.domain, function.opset_imports[node.domain], opsets[node.domain])
+        same_meaning(
+            node.op_type, node.domain, function.opset_imports[node.domain], opsets[node.domain]
+        )
         for node in walk(function)
         if node.domain in opsets
     ):

@@ -14,9 +14,14 @@ from partitioner.model.extract import write_attributes
 from partitioner.model.graph import Model, attribute
 from partitioner.model.kinds import UNKNOWN, Kind, kind_of
 from partitioner.model.opsets import schema
+from partitioner.model.vocabulary import ATTRIBUTES
 from partitioner.model.weights import write_inline
 
 _DATA_ELEMENTS = 64  # constants this small may decide a shape
+# The inference of some rarer operators reads an unknown size as 0, and reports a wrong static one.
+_SOUND_WHEN_DYNAMIC = (ATTRIBUTES.keys() - {"Attention"}) | set(
+    ["ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "OneHotEncoder", "OptionalGetElement", "QLinearConv", "QLinearMatMul", "RandomNormalLike", "RandomUniformLike", "Scaler"]
+)
 
 
 class Inference:
@@ -50,18 +55,31 @@ class Inference:
             return nothing
         data: dict[str, onnx.TensorProto] = {}
         for name, value in zip(proto.input, node.inputs, strict=True):
-            if value is not None and value.const_value is not None and small_data(value) is not None:
+            if (
+                value is not None
+                and value.const_value is not None
+                and small_data(value) is not None
+            ):
                 write_inline(value.const_value, data.setdefault(name, onnx.TensorProto()))
         opsets = [onnx.helper.make_opsetid(*entry) for entry in model.opsets.items()]
         try:
-            found = onnx.shape_inference.infer_node_outputs(definition, proto, types, data, None, opsets)
+            found = onnx.shape_inference.infer_node_outputs(
+                definition, proto, types, data, None, opsets
+            )
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
             return nothing  # it may lie in a branch that never runs; ONNX Runtime will judge it
         kinds = [kind_of(found[name]) if name in found else UNKNOWN for name in proto.output]
+        dynamic = any(
+            kind_in(model, value).static is None for value in node.inputs if value is not None
+        )
+        if dynamic and node.op_type not in _SOUND_WHEN_DYNAMIC:
+            kinds = [kind._replace(dims=kind.dims and (None,) * len(kind.dims)) for kind in kinds]
         if attribute(node, "ceil_mode") or (
             attribute(node, "auto_pad", "NOTSET").startswith("SAME") and node.op_type != "Conv"
         ):  # ONNX's sizes and ONNX Runtime's can differ here
-            kinds = [k._replace(dims=k.dims and k.dims[:2] + (None,) * len(k.dims[2:])) for k in kinds]
+            kinds = [
+                k._replace(dims=k.dims and k.dims[:2] + (None,) * len(k.dims[2:])) for k in kinds
+            ]
         return kinds
 
 
@@ -97,7 +115,9 @@ def either(one: Kind, other: Kind) -> Kind:
         return (one if one.known else other).shapeless()
     if one.dims is None or other.dims is None or len(one.dims) != len(other.dims):
         return one.shapeless()
-    return one._replace(dims=tuple(a if a == b else None for a, b in zip(one.dims, other.dims, strict=True)))
+    return one._replace(
+        dims=tuple(a if a == b else None for a, b in zip(one.dims, other.dims, strict=True))
+    )
 
 
 def small_data(value: ir.Value) -> bytes | None:

@@ -33,7 +33,11 @@ class Kind(NamedTuple):
     def to_proto(self) -> onnx.TypeProto:
         if self.container:
             return onnx.TypeProto.FromString(self.container)
-        return onnx.helper.make_tensor_type_proto(self.dtype, self.dims) if self.dtype else onnx.TypeProto()
+        return (
+            onnx.helper.make_tensor_type_proto(self.dtype, self.dims)
+            if self.dtype
+            else onnx.TypeProto()
+        )
 
     def __str__(self) -> str:
         return type_text(self.to_proto())

@@ -21,7 +21,10 @@ _EXPORT = "export it with torch.onnx.export"
 _SIGNATURES = [
     (0, b"version https://git-lfs", "is a Git LFS pointer, not the model; run `git lfs pull`"),
     (0, b"PK\x03\x04", f"is a zip archive, such as a PyTorch checkpoint; {_EXPORT}, or unpack it"),
-    *((0, bytes([0x80, n]), f"is a pickle, such as a PyTorch checkpoint; {_EXPORT}") for n in (2, 3, 4, 5)),
+    *(
+        (0, bytes([0x80, n]), f"is a pickle, such as a PyTorch checkpoint; {_EXPORT}")
+        for n in (2, 3, 4, 5)
+    ),
     (4, b"ORTM", "is in ONNX Runtime's .ort format; use the .onnx file that it was made from"),
     (4, b"TFL3", "is a TensorFlow Lite model; convert it to ONNX"),
     (8, b'{"', "holds safetensors weights, with no graph; export the model to ONNX"),
@@ -163,7 +166,11 @@ def _densify(proto: onnx.ModelProto) -> None:
         graph.initializer.extend(_dense(sparse) for sparse in graph.sparse_initializer)
         del graph.sparse_initializer[:]
     for node in nodes_in(proto):
-        if node.op_type == "Constant" and node.attribute and node.attribute[0].name == "sparse_value":
+        if (
+            node.op_type == "Constant"
+            and node.attribute
+            and node.attribute[0].name == "sparse_value"
+        ):
             dense = _dense(node.attribute[0].sparse_tensor)
             node.attribute[0].CopyFrom(onnx.helper.make_attribute("value", dense))
 
@@ -171,7 +178,9 @@ def _densify(proto: onnx.ModelProto) -> None:
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     name = sparse.values.name
     try:
-        values, indices = (ir.serde.deserialize_tensor(t).numpy() for t in (sparse.values, sparse.indices))
+        values, indices = (
+            ir.serde.deserialize_tensor(t).numpy() for t in (sparse.values, sparse.indices)
+        )
         if math.prod(sparse.dims) * values.itemsize > limits.SYNTHESISED_BYTES:
             raise ModelError(
                 f"the sparse tensor {name!r} of shape {list(sparse.dims)} is over the limit of "
@@ -183,5 +192,7 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
         else:
             dense[tuple(indices.T)] = values
     except (IndexError, ValueError, TypeError) as error:
-        raise ModelError(f"the sparse tensor {name!r} is malformed ({error}); export it again") from error
+        raise ModelError(
+            f"the sparse tensor {name!r} is malformed ({error}); export it again"
+        ) from error
     return onnx.numpy_helper.from_array(dense, name)

@@ -61,7 +61,9 @@ def tidy(proto: onnx.ModelProto) -> Model:
     model = Model(
         graph=graph,
         opsets={"": 13, **imported.opset_imports},
-        functions={(f.domain, f.name, f.overload): f for f in proto.functions} if _calls(imported) else {},
+        functions={(f.domain, f.name, f.overload): f for f in proto.functions}
+        if _calls(imported)
+        else {},
         kinds={value: input_types[name_of(value)][1] for value in inputs},
         signature=Signature([input_types[name_of(value)][0] for value in inputs], outputs, frozen),
         names=names,
@@ -71,10 +73,19 @@ def tidy(proto: onnx.ModelProto) -> Model:
     return model
 
 
-def simplify(model: Model, keep: Callable[[ir.Node], bool], *, dequantize: bool = False) -> None:
-    """Fold, lower and prune in place. Nodes for which `keep` is true are not lowered."""
+def simplify(
+    model: Model,
+    keep: Callable[[ir.Node], bool],
+    *,
+    dequantize: bool = False,
+    literal: bool = False,
+) -> None:
+    """Fold, lower and prune in place. Nodes for which `keep` is true are not lowered.
+
+    If `literal`, nothing is computed ahead: only Constant nodes become constants.
+    """
     prune(model.graph)
-    Simplifier(model, Lowering(model, keep, dequantize))(model.graph)
+    Simplifier(model, Lowering(model, keep, dequantize), literal)(model.graph)
     prune(model.graph)
     model.signature.outputs[:] = [
         _refined(port, model, value)
@@ -105,7 +116,9 @@ def _import(proto: onnx.ModelProto) -> ir.Model:
         source, graph = pending.pop()
         for original, node in zip(source.node, graph, strict=True):
             node.name = original.name or None
-            pending += [(a.g, node.attributes[a.name].value) for a in original.attribute if a.HasField("g")]
+            pending += [
+                (a.g, node.attributes[a.name].value) for a in original.attribute if a.HasField("g")
+            ]
     return imported
 
 
@@ -132,7 +145,9 @@ def _check_nodes(model: Model) -> None:
         if "unknown" in port.type or "undefined" in port.type:
             raise ModelError(f"input {port.name!r} has no usable type; export the model again")
     for node in walk(model.graph):
-        if not model.is_standard(node) or not (definition := schema(node.op_type, "", model.opsets[""])):
+        if not model.is_standard(node) or not (
+            definition := schema(node.op_type, "", model.opsets[""])
+        ):
             continue
         inputs, problem = node.inputs, ""
         if not definition.min_input <= len(inputs) <= definition.max_input or not node.outputs:
@@ -142,7 +157,9 @@ def _check_nodes(model: Model) -> None:
             for value, formal in zip(inputs, definition.inputs, strict=False)
         ):
             problem = "omits a required input"
-        elif is_if(node) and [len(body.outputs) for body in bodies(node)] != [len(node.outputs)] * 2:
+        elif (
+            is_if(node) and [len(body.outputs) for body in bodies(node)] != [len(node.outputs)] * 2
+        ):
             problem = "does not have two branches that each return its outputs"
         if problem:
             raise ModelError(

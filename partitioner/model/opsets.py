@@ -35,7 +35,11 @@ def readable(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
     if 0 < version < _OLDEST:
         try:
             converted = onnx.version_converter.convert_version(model, _OLDEST)
-        except (RuntimeError, onnx.shape_inference.InferenceError, onnx.version_converter.ConvertError):
+        except (
+            RuntimeError,
+            onnx.shape_inference.InferenceError,
+            onnx.version_converter.ConvertError,
+        ):
             return model, []
         return converted, [f"converted from opset {version} to {_OLDEST}"]
     if version == 0 or reads_opset(version):

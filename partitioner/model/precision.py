@@ -10,11 +10,7 @@ import onnx_ir as ir
 from partitioner.model.graph import Model, Reads
 
 SAFE = frozenset(
-    """Abs Add AveragePool BatchNormalization Clip Concat Conv ConvTranspose DepthToSpace Div
-    Dropout Einsum Elu Erf Expand Flatten GRU Gather GatherElements GatherND Gelu Gemm
-    GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish Identity LSTM LeakyRelu MatMul Max MaxPool
-    Min Mish Mul Neg PRelu Pad RNN ReduceMax ReduceMin Relu Reshape Resize Selu Shape Sigmoid Size
-    Slice SpaceToDepth Split Squeeze Sub Sum Tanh Tile Transpose Trilu Unsqueeze Where""".split()
+    ["Abs", "Add", "AveragePool", "BatchNormalization", "Clip", "Concat", "Conv", "ConvTranspose", "DepthToSpace", "Div", "Dropout", "Einsum", "Elu", "Erf", "Expand", "Flatten", "GRU", "Gather", "GatherElements", "GatherND", "Gelu", "Gemm", "GlobalAveragePool", "GlobalMaxPool", "HardSigmoid", "HardSwish", "Identity", "LSTM", "LeakyRelu", "MatMul", "Max", "MaxPool", "Min", "Mish", "Mul", "Neg", "PRelu", "Pad", "RNN", "ReduceMax", "ReduceMin", "Relu", "Reshape", "Resize", "Selu", "Shape", "Sigmoid", "Size", "Slice", "SpaceToDepth", "Split", "Squeeze", "Sub", "Sum", "Tanh", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"]
 )
 HALF_OPERANDS = {"Resize": 1, "Dropout": 1}  # their later operands are always float32
 
@@ -27,7 +23,10 @@ class Halver:
         self._halves: dict[ir.Value, ir.Value] = {}
 
     def __call__(
-        self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], chosen: Callable[[ir.Node], bool]
+        self,
+        nodes: Sequence[ir.Node],
+        outputs: Sequence[ir.Value],
+        chosen: Callable[[ir.Node], bool],
     ) -> list[tuple[ir.Node, ir.Node]]:
         """Each new node, with the old node that it serves."""
         result: list[tuple[ir.Node, ir.Node]] = []
@@ -35,7 +34,9 @@ class Halver:
         only_half: dict[ir.Value, ir.Node] = {}
 
         def cast(source: ir.Value, name: str | None, to: ir.DataType, owner: ir.Node) -> None:
-            made = ir.node("Cast", [source], {"to": to}, outputs=[ir.Value(name=name)], name=f"{name}/Cast")
+            made = ir.node(
+                "Cast", [source], {"to": to}, outputs=[ir.Value(name=name)], name=f"{name}/Cast"
+            )
             result.append((made, owner))
 
         def restore(values: Sequence[ir.Value]) -> None:
@@ -63,7 +64,14 @@ class Halver:
             halved.update(floats)
             only_half.update(dict.fromkeys(floats, node))
             made = [ir.Value(name=(self._half(v) if v in floats else v).name) for v in node.outputs]
-            result.append((ir.Node("", node.op_type, inputs, node.attributes, outputs=made, name=node.name), node))
+            result.append(
+                (
+                    ir.Node(
+                        "", node.op_type, inputs, node.attributes, outputs=made, name=node.name
+                    ),
+                    node,
+                )
+            )
         restore(outputs)
         return result
 
@@ -72,6 +80,8 @@ class Halver:
             tensor = value.const_value
             self._halves[value] = ir.Value(
                 name=self._model.names.claim(f"{value.name}/float16"),
-                const_value=None if tensor is None else ir.tensor(tensor.numpy().astype(np.float16)),
+                const_value=None
+                if tensor is None
+                else ir.tensor(tensor.numpy().astype(np.float16)),
             )
         return self._halves[value]

@@ -33,7 +33,9 @@ def tensors_in(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         yield from graph.initializer
         sparse += graph.sparse_initializer
     attributes = [attribute for node in nodes_in(model) for attribute in node.attribute]
-    attributes += [attribute for function in model.functions for attribute in function.attribute_proto]
+    attributes += [
+        attribute for function in model.functions for attribute in function.attribute_proto
+    ]
     for attribute in attributes:
         if attribute.HasField("t"):
             yield attribute.t

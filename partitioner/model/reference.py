@@ -8,9 +8,22 @@ from pathlib import Path
 import onnx
 
 from partitioner.engines.cpu import OrtError, OrtModel, Settings
+from partitioner.errors import ModelError
 from partitioner.model.load import Source, load
 from partitioner.model.opsets import readable
 from partitioner.model.protos import tensors_in
+
+
+class NotRunnable(ModelError):
+    """ONNX Runtime refuses to load a part of the model."""
+
+    def __init__(self, error: OrtError) -> None:
+        remedy = (
+            "if it is a custom operator, name its library with --custom-op-library"
+            if "not a registered function/op" in str(error)
+            else "the model must run on ONNX Runtime's CPU provider first"
+        )
+        super().__init__(f"ONNX Runtime cannot load the model: {str(error).rstrip('.')}; {remedy}")
 
 
 def reference_model(source: Source, settings: Settings) -> OrtModel:
@@ -26,15 +39,23 @@ def reference_model(source: Source, settings: Settings) -> OrtModel:
 def reference_with(source: Source, tensors: Iterable[str], settings: Settings) -> OrtModel:
     """With further outputs: those of `tensors` that the model's top level has."""
     proto = readable(load(source))[0]
-    inner = {name for node in proto.graph.node for name in node.output}.difference(o.name for o in proto.graph.output)
+    inner = {name for node in proto.graph.node for name in node.output}.difference(
+        o.name for o in proto.graph.output
+    )
     for name in tensors:
         if name in inner:
             proto.graph.output.add(name=name)
-    proto.ir_version = max(onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True), 10)
+    proto.ir_version = max(
+        onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True), 10
+    )
     folder = None
     for tensor in tensors_in(proto):
         for entry in tensor.external_data:
             if entry.key == "location":
                 folder = folder or Path(entry.value).parent
-                entry.value = str(Path(entry.value).relative_to(folder) if Path(entry.value).is_relative_to(folder) else entry.value)
+                entry.value = str(
+                    Path(entry.value).relative_to(folder)
+                    if Path(entry.value).is_relative_to(folder)
+                    else entry.value
+                )
     return OrtModel(proto.SerializeToString(), settings, folder)

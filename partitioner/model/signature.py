@@ -27,9 +27,13 @@ class Port(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, info: onnx.ValueInfoProto) -> Port:
-        holder = info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
+        holder = (
+            info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
+        )
         shape = [
-            (d.dim_value if d.dim_value >= 0 else None) if d.HasField("dim_value") else d.dim_param or None
+            (d.dim_value if d.dim_value >= 0 else None)
+            if d.HasField("dim_value")
+            else d.dim_param or None
             for d in holder.tensor_type.shape.dim
         ]
         return cls(info.name, type_text(info.type), shape, holder.tensor_type.HasField("shape"))
@@ -51,7 +55,10 @@ class Port(msgspec.Struct, frozen=True):
         wanted = "[" + ", ".join(str("?" if size is None else size) for size in self.shape) + "]"
         if len(shape) != len(self.shape):
             return f"has rank {len(shape)}, and the model takes rank {len(self.shape)}: {wanted}"
-        if any(isinstance(own, int) and own != size for own, size in zip(self.shape, shape, strict=True)):
+        if any(
+            isinstance(own, int) and own != size
+            for own, size in zip(self.shape, shape, strict=True)
+        ):
             return f"has shape {list(shape)}, and the model takes {wanted}"
         return None
 
@@ -128,7 +135,9 @@ class FeedChecker:
         else:
             array = _from_python(port.name, value, dtype)
         if array.dtype.kind in "SU" and dtype.kind == "O":
-            array = (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).astype(object)
+            array = (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).astype(
+                object
+            )
         array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
         self.check(port, array.dtype, array.shape)
         return array

@@ -29,9 +29,9 @@ Lower = Callable[[ir.Node], Replacement | None]
 
 
 class Simplifier:
-    def __init__(self, model: Model, lower: Lower) -> None:
+    def __init__(self, model: Model, lower: Lower, literal: bool) -> None:
         self._model, self._lower = model, lower
-        self._infer, self._fold = Inference(model), Folder(model)
+        self._infer, self._fold = Inference(model), Folder(model, literal)
 
     def __call__(self, graph: ir.Graph) -> None:
         kinds = self._model.kinds
@@ -81,7 +81,11 @@ class Simplifier:
 
     def _control_flow(self, graph: ir.Graph, node: ir.Node) -> None:
         model = self._model
-        if is_if(node) and (condition := constant(node.inputs[0])) is not None and condition.size == 1:
+        if (
+            is_if(node)
+            and (condition := constant(node.inputs[0])) is not None
+            and condition.size == 1
+        ):
             taken = branches(node)[0 if condition.item() else 1]
             nodes, results = list(taken), list(taken.outputs)
             taken.outputs.clear()

@@ -27,7 +27,9 @@ def sort(graph: ir.Graph, reads: Reads) -> None:
         )
     except CycleError as error:
         members = [f"{nodes[index].name!r} ({nodes[index].op_type})" for index in error.members]
-        raise ModelError(f"the graph has a cycle: {ring(members)}; export the model again") from None
+        raise ModelError(
+            f"the graph has a cycle: {ring(members)}; export the model again"
+        ) from None
     if order != list(range(len(nodes))):
         graph.remove(nodes)
         graph.extend(nodes[index] for index in order)
@@ -42,7 +44,9 @@ def check_defined(graph: ir.Graph, reads: Reads) -> None:
     for value in reads.captures(graph):
         if value.const_value is None:
             reader = next((node for node in walk(graph) if value in node.inputs), None)
-            subject = f"node {reader.name!r} ({reader.op_type}) reads" if reader else "a graph returns"
+            subject = (
+                f"node {reader.name!r} ({reader.op_type}) reads" if reader else "a graph returns"
+            )
             raise ModelError(
                 f"{subject} {value.name!r}, which no node, input or initializer defines; "
                 "export the model again"

@@ -33,7 +33,10 @@ class WeightStore:
             write_inline(tensor, target)
             return
         if id(tensor) not in self._stored:
-            self._stored[id(tensor)] = tensor, self._store(tensor)  # held, so that its id stays its own
+            self._stored[id(tensor)] = (
+                tensor,
+                self._store(tensor),
+            )  # held, so that its id stays its own
         _describe(tensor, target)
         target.data_location = onnx.TensorProto.EXTERNAL
         target.external_data.add(key="location", value=f"{FOLDER}/{self._stored[id(tensor)][1]}")

@@ -82,7 +82,9 @@ def wire(blocks: Sequence[Block], outputs: Sequence[ir.Value], subgraphs: Subgra
     return [block for block in blocks if block.nodes]
 
 
-def audit(blocks: Sequence[Block], graph: ir.Graph, outer: Iterable[ir.Value], subgraphs: Subgraphs) -> None:
+def audit(
+    blocks: Sequence[Block], graph: ir.Graph, outer: Iterable[ir.Value], subgraphs: Subgraphs
+) -> None:
     """Step through the finished blocks as a run would, and raise if anything is missing."""
     available, homes = set(outer), []
     for block in blocks:
@@ -95,8 +97,14 @@ def audit(blocks: Sequence[Block], graph: ir.Graph, outer: Iterable[ir.Value], s
             local.update(node.outputs)
         for value in (*block.inputs, *block.outputs) if block.device != CPU else ():
             if subgraphs.analysis.fact(value).shape_range is None:
-                raise InternalError(f"{value.name!r} has no range, but is on the edge of a GPU block")
+                raise InternalError(
+                    f"{value.name!r} has no range, but is on the edge of a GPU block"
+                )
         available.update(value for value in block.outputs if value in local)
         homes += [node for node in block.nodes if node not in block.copied]
-    if len(homes) != len(graph) or set(homes) != set(graph) or not available.issuperset(graph.outputs):
+    if (
+        len(homes) != len(graph)
+        or set(homes) != set(graph)
+        or not available.issuperset(graph.outputs)
+    ):
         raise InternalError("the blocks do not hold each node once, or do not write every output")

@@ -21,7 +21,9 @@ def kernel_settings(subgraphs: Subgraphs, node: ir.Node) -> dict[str, Any] | Non
     inputs = subgraphs.inputs([node])
     facts = [subgraphs.analysis.fact(value) for value in (*inputs, *node.outputs)]
     batches = constant(operand(node, 2)) if node.op_type == "RoiAlign" else None
-    if inputs != list(node.inputs[: tensors - (batches is not None)]) or any(fact.shape_range is None for fact in facts):
+    if inputs != list(node.inputs[: tensors - (batches is not None)]) or any(
+        fact.shape_range is None for fact in facts
+    ):
         return None
     if node.op_type == "NonZero":
         covered = facts[0].kind.dtype in _NONZERO_TYPES and 1 <= len(facts[0].shape or ()) <= 8

@@ -13,8 +13,15 @@ from partitioner.planning.verdicts import Reason, Rejection
 
 
 class Marker:
-    def __init__(self, subgraphs: Subgraphs, selection: Selection, rules: Rules, probe: Prober) -> None:
-        self._subgraphs, self._selection, self._rules, self._probe = subgraphs, selection, rules, probe
+    def __init__(
+        self, subgraphs: Subgraphs, selection: Selection, rules: Rules, probe: Prober
+    ) -> None:
+        self._subgraphs, self._selection, self._rules, self._probe = (
+            subgraphs,
+            selection,
+            rules,
+            probe,
+        )
         self._verdicts: dict[ir.Node, Rejection | None] = {}
         self._by_rule: dict[ir.Node, Rejection | None] = {}
 
@@ -48,9 +55,15 @@ class Marker:
                 words = f"{inner.name!r} ({inner.op_type}) inside it cannot go to TensorRT: {verdict.detail}"
                 return Rejection(Reason.CONTROL_FLOW, words)
             if any(value.name in self._selection.cuts for value in inner.outputs):
-                return Rejection(Reason.CONTROL_FLOW, f"--cut-at names an output of {inner.name!r} inside it")
+                return Rejection(
+                    Reason.CONTROL_FLOW, f"--cut-at names an output of {inner.name!r} inside it"
+                )
         for value in self._subgraphs.inputs([node]) if shapes_known else ():
             rules = self._rules
-            if words := type_problem(rules, node, value) or rank_problem(rules, value) or range_problem(rules, value):
+            if (
+                words := type_problem(rules, node, value)
+                or rank_problem(rules, value)
+                or range_problem(rules, value)
+            ):
                 return Rejection(Reason.CONTROL_FLOW, words)
         return None

@@ -68,10 +68,14 @@ class Options:
             name = _PLURALS.get(keyword, keyword)
             if name not in fields:
                 close = difflib.get_close_matches(keyword, fields, 1)
-                hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(fields)}"
+                hint = (
+                    f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(fields)}"
+                )
                 raise OptionError(f"there is no option {keyword!r}; {hint}")
             if name in found:
-                raise OptionError(f"the option {name!r} is given twice, once as {keyword!r}; keep one")
+                raise OptionError(
+                    f"the option {name!r} is given twice, once as {keyword!r}; keep one"
+                )
             if value is not None:
                 found[name] = _listed(name, value) if fields[name] == () else value
         return cls(**found)
@@ -79,8 +83,14 @@ class Options:
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
             if getattr(self, name) not in allowed:
-                raise OptionError(f"{name} is {getattr(self, name)!r}; choose from {', '.join(allowed)}")
-        for name, kinds in (("min_block_size", int), ("jobs", int), ("build_timeout", (int, float))):
+                raise OptionError(
+                    f"{name} is {getattr(self, name)!r}; choose from {', '.join(allowed)}"
+                )
+        for name, kinds in (
+            ("min_block_size", int),
+            ("jobs", int),
+            ("build_timeout", (int, float)),
+        ):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, kinds) and value > 0):
                 raise OptionError(f"{name} is {value!r}; give a number above 0")

@@ -14,7 +14,16 @@ from partitioner.detector.latency import Costs, predict, trades
 from partitioner.detector.stages import lower_bound, split
 from partitioner.detector.strategies import group
 from partitioner.model.graph import RANDOM, bodies, branches, is_if
-from partitioner.planning.blocks import CPU, CUDA, TENSORRT, Block, audit, every_block, repeat_cheap_nodes, wire
+from partitioner.planning.blocks import (
+    CPU,
+    CUDA,
+    TENSORRT,
+    Block,
+    audit,
+    every_block,
+    repeat_cheap_nodes,
+    wire,
+)
 from partitioner.planning.marking import Marker
 from partitioner.planning.options import Options
 from partitioner.planning.profile import DeviceProfile
@@ -59,10 +68,14 @@ class Planner:
 
     def scope(self, graph: ir.Graph) -> Scope:
         if graph not in self._scopes:
-            self._scopes[graph] = Scope(graph, self.subgraphs, self.selection, self.work, self.profile)
+            self._scopes[graph] = Scope(
+                graph, self.subgraphs, self.selection, self.work, self.profile
+            )
         return self._scopes[graph]
 
-    def _plan(self, graph: ir.Graph, outer: list[ir.Value], supposed: Collection[ir.Node]) -> Partition:
+    def _plan(
+        self, graph: ir.Graph, outer: list[ir.Value], supposed: Collection[ir.Node]
+    ) -> Partition:
         scope, options = self.scope(graph), self.options
         verdicts = self._verdicts(scope, supposed)
         marked = np.array([verdict is None for verdict in verdicts], bool)
@@ -76,7 +89,10 @@ class Planner:
                 continue
             kernels[index] = options.kernels and self.has_kernel(node)
             if is_if(node):
-                sides = [self._plan(body, self.subgraphs.inputs([node]), supposed) for body in branches(node)]
+                sides = [
+                    self._plan(body, self.subgraphs.inputs([node]), supposed)
+                    for body in branches(node)
+                ]
                 if any(block.device != CPU for side in sides for block in every_block(side.blocks)):
                     opened[node] = sides
                     costs.cpu[index] = sum(side.predicted_ns for side in sides)
@@ -85,7 +101,9 @@ class Planner:
 
         grouping = group(scope.dag, marked, options.strategy, costs, options.min_block_size)
         result.predicted_ns = predict(scope.dag, grouping, costs)
-        result.witnesses = [scope.nodes[index] for index in lower_bound(scope.dag, grouping.offloaded)]
+        result.witnesses = [
+            scope.nodes[index] for index in lower_bound(scope.dag, grouping.offloaded)
+        ]
         self._explain(scope, costs, marked, grouping.offloaded, verdicts)
         result.blocks = self._blocks(scope, grouping, kernels, opened)
         if not supposed:
@@ -93,7 +111,9 @@ class Planner:
         reasons = dict(zip(scope.nodes, verdicts, strict=True))
         for block in result.blocks:
             if block.device == CPU:
-                result.fallbacks.update((n, reasons[n] or _ARITHMETIC) for n in block.nodes if n not in block.copied)
+                result.fallbacks.update(
+                    (n, reasons[n] or _ARITHMETIC) for n in block.nodes if n not in block.copied
+                )
             for side in opened.get(block.nodes[0], ()):
                 block.branches.append(side.blocks)
                 result.fallbacks.update(side.fallbacks)
@@ -106,7 +126,11 @@ class Planner:
             edges = scope.dag.edges
             host = {int(node) for node in scope.dag.producer[scope.dag.is_output]}
             chosen = scope.constant[edges.source]
-            for source, target in zip(edges.source[chosen][::-1].tolist(), edges.target[chosen][::-1].tolist(), strict=True):
+            for source, target in zip(
+                edges.source[chosen][::-1].tolist(),
+                edges.target[chosen][::-1].tolist(),
+                strict=True,
+            ):
                 if verdicts[target] is not None or (scope.constant[target] and target in host):
                     host.add(source)
             for index in np.flatnonzero(scope.constant).tolist():
@@ -114,7 +138,14 @@ class Planner:
                     verdicts[index] = _CONSTANT
         return verdicts
 
-    def _explain(self, scope: Scope, costs: Costs, marked: Mask, offloaded: Mask, verdicts: list[Rejection | None]) -> None:
+    def _explain(
+        self,
+        scope: Scope,
+        costs: Costs,
+        marked: Mask,
+        offloaded: Mask,
+        verdicts: list[Rejection | None],
+    ) -> None:
         """Give a reason to each supported node that the strategy left on the CPU."""
         if not (declined := marked & ~offloaded).any():
             return
@@ -122,7 +153,9 @@ class Planner:
         least = max(options.min_block_size, 2 if options.strategy == "mxnet" else 1)
         for index, trade in trades(scope.dag, offloaded, declined, costs).items():
             if options.strategy != "auto" or (trade.nodes < least and trade.saving > trade.price):
-                verdicts[index] = Rejection(Reason.SMALL_BLOCK, f"its engine would have fewer than {least} nodes")
+                verdicts[index] = Rejection(
+                    Reason.SMALL_BLOCK, f"its engine would have fewer than {least} nodes"
+                )
                 continue
             subject = "it" if trade.nodes == 1 else f"its group of {trade.nodes} nodes"
             more = "" if trade.price >= trade.saving else ", and would split other blocks"
@@ -144,9 +177,13 @@ class Planner:
         blocks, ordinary = [], []
         for own, is_engine in zip(members, grouping.is_engine.tolist(), strict=True):
             if alone[own[0]]:
-                blocks += [Block(CUDA if kernels[index] else CPU, [scope.nodes[index]]) for index in own]
+                blocks += [
+                    Block(CUDA if kernels[index] else CPU, [scope.nodes[index]]) for index in own
+                ]
             else:
-                blocks.append(Block(TENSORRT if is_engine else CPU, [scope.nodes[index] for index in own]))
+                blocks.append(
+                    Block(TENSORRT if is_engine else CPU, [scope.nodes[index] for index in own])
+                )
                 ordinary.append(blocks[-1])
         cheap = scope.constant | (scope.arithmetic & (self.options.strategy == "auto"))
         if cheap.any():
@@ -155,9 +192,17 @@ class Planner:
             def may_repeat(node: ir.Node, block: Block) -> bool:
                 return bool(
                     cheap[position[node]]
-                    and not (node.op_type in RANDOM or node.op_type == "Dropout" or node.domain or bodies(node))
+                    and not (
+                        node.op_type in RANDOM
+                        or node.op_type == "Dropout"
+                        or node.domain
+                        or bodies(node)
+                    )
                     and not any(value.name in self.selection.cuts for value in node.outputs)
-                    and (block.device == CPU or (self.marker(node) is None and not self.selection.starts_block(node)))
+                    and (
+                        block.device == CPU
+                        or (self.marker(node) is None and not self.selection.starts_block(node))
+                    )
                 )
 
             repeat_cheap_nodes(ordinary, self.subgraphs, may_repeat, position)

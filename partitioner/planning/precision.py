@@ -15,14 +15,15 @@ _LARGEST, _SMALLEST = 65504.0, 2.0**-14
 _MARGIN = 2  # other inputs will go further than the samples did
 _SWELLS = frozenset({"Exp", "Pow", "ReduceProd", "ReduceSumSquare"})
 _SHRINKS = frozenset(
-    """Conv ConvTranspose Div Erf Gemm LayerNormalization Log LogSoftmax MatMul Reciprocal Sigmoid
-    Softmax Sqrt Tanh""".split()
+    ["Conv", "ConvTranspose", "Div", "Erf", "Gemm", "LayerNormalization", "Log", "LogSoftmax", "MatMul", "Reciprocal", "Sigmoid", "Softmax", "Sqrt", "Tanh"]
 )
 _COUNTS = frozenset({"Cast", "Ceil", "Floor", "Mod", "Round"})  # a rounding error changes a count
 _ARITHMETIC = frozenset({"Add", "Clip", "Div", "Max", "Min", "Mul", "Sub"})
 
 
-def float32_reasons(model: Model, analysis: Analysis, peaks: Mapping[ir.Value, float]) -> dict[ir.Node, str]:
+def float32_reasons(
+    model: Model, analysis: Analysis, peaks: Mapping[ir.Value, float]
+) -> dict[ir.Node, str]:
     """Why each node that computes in float32 must keep to it. The other such nodes may be halved."""
 
     def floats(values: list[ir.Value]) -> list[ir.Value]:
@@ -31,22 +32,34 @@ def float32_reasons(model: Model, analysis: Analysis, peaks: Mapping[ir.Value, f
     nodes = list(walk(model.graph))
     exact = set(analysis.sizing)
     for node in reversed(nodes):
-        counts = node.op_type in _COUNTS and not (node.op_type == "Cast" and analysis.fact(node.outputs[0]).kind.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16))
+        counts = node.op_type in _COUNTS and not (
+            node.op_type == "Cast"
+            and analysis.fact(node.outputs[0]).kind.dtype
+            in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+        )
         if counts or (node.op_type in _ARITHMETIC and node.outputs[0] in exact):
             exact.update(value for value in node.inputs if value is not None)
 
     reasons: dict[ir.Node, str] = {}
     wide: set[ir.Value] = set()  # may be far out of range, whatever the samples showed
     for node in nodes:
-        inputs = floats([v for v in node.inputs[: HALF_OPERANDS.get(node.op_type)] if v is not None])
+        inputs = floats(
+            [v for v in node.inputs[: HALF_OPERANDS.get(node.op_type)] if v is not None]
+        )
         outputs = floats(written(node))
         if not inputs and not outputs:
             continue
         square = node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
         weights = next((v for v in inputs if _out_of_range(v)), None)
-        large = next((v for v in (*inputs, *outputs) if not peaks.get(v, 0) * _MARGIN <= _LARGEST), None)
+        large = next(
+            (v for v in (*inputs, *outputs) if not peaks.get(v, 0) * _MARGIN <= _LARGEST), None
+        )
         inherited = not wide.isdisjoint(inputs)
-        if square or node.op_type in _SWELLS or ((inherited or weights is not None) and node.op_type not in _SHRINKS):
+        if (
+            square
+            or node.op_type in _SWELLS
+            or ((inherited or weights is not None) and node.op_type not in _SHRINKS)
+        ):
             wide.update(outputs)
         if node.domain or node.op_type not in SAFE or square:
             reasons[node] = f"{'a square' if square else node.op_type} is sensitive to precision"

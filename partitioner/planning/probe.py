@@ -19,11 +19,11 @@ Ask = Callable[[Request], Reply]
 
 # These often parse and then fail to build, so their probes build.
 _BUILT = frozenset(
-    "Attention DequantizeLinear If Loop NonMaxSuppression QuantizeLinear RoiAlign Scan TopK".split()
+    ["Attention", "DequantizeLinear", "If", "Loop", "NonMaxSuppression", "QuantizeLinear", "RoiAlign", "Scan", "TopK"]
 )
 # The parser looks at the values of these operators' float constants, not only at their shapes.
 _READS_FLOATS = frozenset(
-    "DequantizeLinear Dropout NonMaxSuppression OneHot Pad QuantizeLinear Range Resize Upsample".split()
+    ["DequantizeLinear", "Dropout", "NonMaxSuppression", "OneHot", "Pad", "QuantizeLinear", "Range", "Resize", "Upsample"]
 )
 
 
@@ -47,7 +47,9 @@ class Prober:
         """Nodes with equal signatures get the same verdict."""
         if node.attributes and bodies(node):
             return node
-        operands = tuple(None if value is None else self._operand(node, value) for value in node.inputs)
+        operands = tuple(
+            None if value is None else self._operand(node, value) for value in node.inputs
+        )
         outputs = tuple(self._analysis.fact(value).fixed for value in written(node))
         return node.op_identifier(), attribute_key(node), operands, outputs
 

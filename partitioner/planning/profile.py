@@ -41,5 +41,11 @@ def read_profile(path: PathLike | None) -> DeviceProfile:
         profile = msgspec.convert(document, DeviceProfile)
     except msgspec.ValidationError as error:
         fields = ", ".join(DeviceProfile.__struct_fields__)
-        raise OptionError(f"{path} is not a device profile: {error}; its fields are {fields}") from error
-    return profile if "source" in document else msgspec.structs.replace(profile, source=Path(path).name)
+        raise OptionError(
+            f"{path} is not a device profile: {error}; its fields are {fields}"
+        ) from error
+    return (
+        profile
+        if "source" in document
+        else msgspec.structs.replace(profile, source=Path(path).name)
+    )

@@ -44,7 +44,9 @@ def input_ranges(
         if triple is None and (port.ranked or not port.optional):
             missing.append(port)
         elif triple is not None:
-            ranges[name] = InputRange(triple, _names(port) if port.ranked else [None] * len(triple[0]))
+            ranges[name] = InputRange(
+                triple, _names(port) if port.ranked else [None] * len(triple[0])
+            )
     if missing:
         flags = " ".join(f"--shape {shlex.quote(_suggestion(port, by_name))}" for port in missing)
         raise OptionError(
@@ -60,7 +62,11 @@ def _given_shapes(options: Options, ports: Mapping[str, Port]) -> dict[str, Trip
         shapes = read_shapes(Path(shapes))
     if not isinstance(shapes, Mapping):
         raise OptionError(f"shapes is {shapes!r}; give {{input: (min, opt, max)}} or a JSON file")
-    lists = {"--min-shapes": options.min_shapes, "--opt-shapes": options.opt_shapes, "--max-shapes": options.max_shapes}
+    lists = {
+        "--min-shapes": options.min_shapes,
+        "--opt-shapes": options.opt_shapes,
+        "--max-shapes": options.max_shapes,
+    }
     low, middle, high = (shape_list(flag, text or "", ports) for flag, text in lists.items())
     shapes = dict(shapes)
     for name in {**low, **middle, **high}:
@@ -92,16 +98,22 @@ def _given_dims(options: Options, ports: Mapping[str, Port]) -> dict[str, Span]:
     found = {}
     for name, value in (options.dims or {}).items():
         if name not in known:
-            raise OptionError(f"--dim was given, but {unknown_name('input dimension', name, known)}")
+            raise OptionError(
+                f"--dim was given, but {unknown_name('input dimension', name, known)}"
+            )
         found[name] = dim_triple(f"the range of dimension {name!r}", value)
     return found
 
 
 def _names(port: Port) -> list[str | None]:
-    return [size if isinstance(size, str) and size not in _NOT_NAMES else None for size in port.shape]
+    return [
+        size if isinstance(size, str) and size not in _NOT_NAMES else None for size in port.shape
+    ]
 
 
-def _implied(port: Port, by_name: dict[str, Span], samples: Sequence[Feed], notes: list[str]) -> Triple | None:
+def _implied(
+    port: Port, by_name: dict[str, Span], samples: Sequence[Feed], notes: list[str]
+) -> Triple | None:
     seen = [sample[port.name].shape for sample in samples if sample[port.name] is not None]
     if not port.ranked and len({len(shape) for shape in seen}) != 1:
         return None
@@ -128,7 +140,11 @@ def _suggestion(port: Port, by_name: dict[str, Span]) -> str:
     if not port.ranked:
         return f"{port.name}=1x1:1x64:8x256"
     spans = [
-        (size,) * 3 if isinstance(size, int) else by_name.get(size or "", (1, 64, 256) if axis else _DEFAULT_BATCH)
+        (size,) * 3
+        if isinstance(size, int)
+        else by_name.get(size or "", (1, 64, 256) if axis else _DEFAULT_BATCH)
         for axis, size in enumerate(port.shape)
     ]
-    return f"{port.name}=" + ":".join("x".join(map(str, shape)) for shape in zip(*spans, strict=True))
+    return f"{port.name}=" + ":".join(
+        "x".join(map(str, shape)) for shape in zip(*spans, strict=True)
+    )

@@ -23,11 +23,10 @@ from partitioner.planning.verdicts import Reason, Rejection
 _MAX_RANK = 8
 _TYPE = ir.DataType
 _INT8_OPS = frozenset(
-    """Cast Concat DequantizeLinear Flatten Gather Identity QuantizeLinear Reshape Shape Size Slice
-    Split Squeeze Transpose Unsqueeze""".split()
+    ["Cast", "Concat", "DequantizeLinear", "Flatten", "Gather", "Identity", "QuantizeLinear", "Reshape", "Shape", "Size", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"]
 )
 _THROUGH_FLOAT = frozenset(
-    "Pow ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean Resize Upsample".split()
+    ["Pow", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMean", "Resize", "Upsample"]
 )
 
 
@@ -40,7 +39,9 @@ class Rules:
     def __call__(self, node: ir.Node, *, shapes_known: bool = True) -> Rejection | None:
         """Shapes are not followed inside a Loop or Scan; there only the builder can judge them."""
         for reason, rule in _RULES:
-            if (shapes_known or reason not in (Reason.RANK, Reason.RANGE)) and (words := rule(self, node)):
+            if (shapes_known or reason not in (Reason.RANK, Reason.RANGE)) and (
+                words := rule(self, node)
+            ):
                 return Rejection(reason, words)
         return None
 
@@ -143,7 +144,9 @@ def _integers_through_float(rules: Rules, node: ir.Node) -> str | None:
 def _ceil_mode(rules: Rules, node: ir.Node) -> str | None:
     if not attribute(node, "ceil_mode"):
         return None
-    words = "with ceil_mode=1 the last window can overhang the padding, where TensorRT and ONNX differ"
+    words = (
+        "with ceil_mode=1 the last window can overhang the padding, where TensorRT and ONNX differ"
+    )
     try:
         axes = windows(Operands(rules.analysis, node), list(attribute(node, "kernel_shape", ())))
     except (Unknowable, IndexError):
@@ -171,15 +174,22 @@ def _early_exit(rules: Rules, node: ir.Node) -> str | None:
     source = body.outputs[0]
     while source.const_value is None and (step := source.producer()) and step.op_type == "Identity":
         source = step.inputs[0]
-    conditions = [constant(v) for v in (operand(node, 1), source) if v is not None and v is not body.inputs[1]]
+    conditions = [
+        constant(v) for v in (operand(node, 1), source) if v is not None and v is not body.inputs[1]
+    ]
     if all(condition is not None and condition.all() for condition in conditions):
         return None
-    return "the loop can end early, and TensorRT would still give its scan outputs the full trip count"
+    return (
+        "the loop can end early, and TensorRT would still give its scan outputs the full trip count"
+    )
 
 
 def _branch_ranks(rules: Rules, node: ir.Node) -> str | None:
     if is_if(node):
-        sides = [[rules.analysis.fact(v).shape for v in found.value.outputs] for found in node.attributes.values()]
+        sides = [
+            [rules.analysis.fact(v).shape for v in found.value.outputs]
+            for found in node.attributes.values()
+        ]
         if any(a is None or b is None or len(a) != len(b) for a, b in zip(*sides, strict=True)):
             return "its branches do not return the same ranks"
     return None

@@ -17,19 +17,31 @@ class Selection:
 
     def __init__(self, model: Model, options: Options) -> None:
         self.unmatched: list[str] = []
-        named = (options.exclude_ops, options.exclude_nodes, options.exclude_tensors, options.cut_at, options.input_only_ops)
+        named = (
+            options.exclude_ops,
+            options.exclude_nodes,
+            options.exclude_tensors,
+            options.cut_at,
+            options.input_only_ops,
+        )
         nodes = list(walk(model.graph)) if any(named) else []
         ops = {op for node in nodes for op in _ops(node)}
         tensors = {name_of(value) for node in nodes for value in node.outputs}
         names = {name for node in nodes for name in _names(node)}
         self._ops = self._known("--exclude-op", options.exclude_ops, ops, "operator")
         self._starters = self._known("--input-only-op", options.input_only_ops, ops, "operator")
-        self._tensors = self._known("--exclude-tensor", options.exclude_tensors, tensors, "node's output")
+        self._tensors = self._known(
+            "--exclude-tensor", options.exclude_tensors, tensors, "node's output"
+        )
         self.cuts = self._known("--cut-at", options.cut_at, tensors, "node's output")
         self._nodes: dict[str, str] = {}
         for pattern in options.exclude_nodes:
             # Exporters write brackets in names, so a name that exists is not read as a glob.
-            found = [pattern] if pattern in names else list(filter(re.compile(fnmatch.translate(pattern)).match, names))
+            found = (
+                [pattern]
+                if pattern in names
+                else list(filter(re.compile(fnmatch.translate(pattern)).match, names))
+            )
             self._nodes.update(dict.fromkeys(found, pattern))
             if not found:
                 self.unmatched.append(f"--exclude-node {pattern!r} matches no node")
@@ -47,7 +59,9 @@ class Selection:
     def starts_block(self, node: ir.Node) -> bool:
         return bool(self._starters) and not self._starters.isdisjoint(_ops(node))
 
-    def _known(self, flag: str, given: Iterable[str], known: Collection[str], what: str) -> set[str]:
+    def _known(
+        self, flag: str, given: Iterable[str], known: Collection[str], what: str
+    ) -> set[str]:
         found = set()
         for text in given:
             for name in [text] if text in known else [part.strip() for part in text.split(",")]:

@@ -27,10 +27,14 @@ def shape_triple(subject: str, given: Any) -> Triple:
     else:
         parts = []
     if len(parts) not in (1, 3):
-        raise OptionError(f"{subject} is {given!r}; write MIN:OPT:MAX, as in 1x3:2x3:8x3, or one shape")
+        raise OptionError(
+            f"{subject} is {given!r}; write MIN:OPT:MAX, as in 1x3:2x3:8x3, or one shape"
+        )
     low, middle, high = ([_shape(subject, part) for part in parts] * 3)[:3]
     if not len(low) == len(middle) == len(high):
-        raise OptionError(f"{subject} has shapes of different ranks; give min, opt and max the same rank")
+        raise OptionError(
+            f"{subject} has shapes of different ranks; give min, opt and max the same rank"
+        )
     for axis, sizes in enumerate(zip(low, middle, high, strict=True)):
         if list(sizes) != sorted(sizes):
             raise OptionError(
@@ -66,7 +70,9 @@ def shape_list(flag: str, text: str, names: Collection[str]) -> dict[str, str]:
     found, rest = {}, text.strip()
     known = "|".join(re.escape(name) for name in sorted(names, key=len, reverse=True))
     while rest:
-        match = re.match(rf"""(['"]?)({known}|[^,]+?)\1\s*:\s*({_SHAPE})\s*(?:,\s*|$)""", rest, re.ASCII)
+        match = re.match(
+            rf"""(['"]?)({known}|[^,]+?)\1\s*:\s*({_SHAPE})\s*(?:,\s*|$)""", rest, re.ASCII
+        )
         if match is None:
             raise OptionError(f"{flag} cannot be read from {rest!r} on; write {flag} a:1x3,b:1x8")
         if match[2] in found:
@@ -80,7 +86,12 @@ def _shape(subject: str, given: Any) -> Sizes:
         words = re.split(r"\s*[xX\u00d7,*]\s*", given.strip().strip("[]()").strip().rstrip(","))
         given = [int(word) if re.fullmatch(r"[0-9]{1,12}", word) else word for word in words]
     for size in given if _is_list(given) else [None]:
-        if isinstance(size, bool) or not isinstance(size, numbers.Real) or not 0 <= size <= _LARGEST or size % 1:  # type: ignore[operator]
+        if (
+            isinstance(size, bool)
+            or not isinstance(size, numbers.Real)
+            or not 0 <= size <= _LARGEST
+            or size % 1
+        ):  # type: ignore[operator]
             raise OptionError(
                 f"{subject} has the size {given if size is None else size!r}; write whole numbers "
                 f"from 0 to {_LARGEST}, as in 1x3:2x3:8x3"

@@ -45,10 +45,18 @@ class Subgraphs:
         )
 
     def shape_ranges(self, inputs: Iterable[ir.Value]) -> dict[str, Range]:
-        return {name_of(v): span for v in inputs if (span := self.analysis.fact(v).shape_range) is not None}
+        return {
+            name_of(v): span
+            for v in inputs
+            if (span := self.analysis.fact(v).shape_range) is not None
+        }
 
     def value_ranges(self, inputs: Iterable[ir.Value]) -> dict[str, Range]:
-        return {name_of(v): span for v in inputs if (span := self.analysis.fact(v).value_range) is not None}
+        return {
+            name_of(v): span
+            for v in inputs
+            if (span := self.analysis.fact(v).value_range) is not None
+        }
 
     def form(
         self,
@@ -59,7 +67,10 @@ class Subgraphs:
         build: bool = True,
     ) -> Form:
         certain = [
-            [None if origins([size]) or is_sampled([size]) else max(opt(size), 0) for size in self.analysis.fact(value).shape or ()]
+            [
+                None if origins([size]) or is_sampled([size]) else max(opt(size), 0)
+                for size in self.analysis.fact(value).shape or ()
+            ]
             for value in outputs
         ]
         shapes, values = self.shape_ranges(inputs), self.value_ranges(inputs)

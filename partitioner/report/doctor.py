@@ -19,7 +19,9 @@ from partitioner.kernels.device import GpuInfo, gpu_info
 
 _RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)
 _CUDA_NEEDED = 13_000
-_TRIAL = '<ir_version: 8, opset_import: ["": 17]> g(float[2, 2] x) => (float[2, 2] y) { y = Relu(x) }'
+_TRIAL = (
+    '<ir_version: 8, opset_import: ["": 17]> g(float[2, 2] x) => (float[2, 2] y) { y = Relu(x) }'
+)
 _ONE_RUNTIME = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
 
 
@@ -32,12 +34,21 @@ class Finding:
 
 
 def examine() -> Iterator[Finding]:
-    yield Finding("partitioner", True, f"{partitioner.__version__} on Python {platform.python_version()}, {flavour.this_platform()}")
+    yield Finding(
+        "partitioner",
+        True,
+        f"{partitioner.__version__} on Python {platform.python_version()}, {flavour.this_platform()}",
+    )
     gpu = None
     try:
         gpu = gpu_info(0)
     except PartitionerError as error:
-        yield Finding("GPU", False, f"{error}, so bundles run on the CPU", "install NVIDIA's driver, 580 or later; in Docker, add --gpus all")
+        yield Finding(
+            "GPU",
+            False,
+            f"{error}, so bundles run on the CPU",
+            "install NVIDIA's driver, 580 or later; in Docker, add --gpus all",
+        )
     else:
         yield from _gpu(gpu)
     for name, title in flavour.TITLES.items():
@@ -61,10 +72,20 @@ def _gpu(gpu: GpuInfo) -> Iterator[Finding]:
     if gpu.capability in _RTX_CAPABILITIES or flavour.installed("classic"):
         yield Finding("GPU", True, words)
     else:
-        yield Finding("GPU", False, f"{words}, which TensorRT-RTX does not support", flavour.INSTALL["classic"])
+        yield Finding(
+            "GPU",
+            False,
+            f"{words}, which TensorRT-RTX does not support",
+            flavour.INSTALL["classic"],
+        )
     words = f"supports CUDA {gpu.driver // 1000}.{gpu.driver % 1000 // 10}"
     recent = gpu.driver >= _CUDA_NEEDED
-    yield Finding("Driver", recent, words if recent else f"{words}, and CUDA 13 is needed", "" if recent else "install driver 580 or later")
+    yield Finding(
+        "Driver",
+        recent,
+        words if recent else f"{words}, and CUDA 13 is needed",
+        "" if recent else "install driver 580 or later",
+    )
 
 
 def _onnx_runtime(gpu: GpuInfo | None) -> Iterator[Finding]:
@@ -73,18 +94,38 @@ def _onnx_runtime(gpu: GpuInfo | None) -> Iterator[Finding]:
 
         from partitioner.engines import cpu
     except (ImportError, AttributeError) as error:
-        yield Finding("ONNX Runtime", False, f"cannot be imported ({error}), so nothing works", _ONE_RUNTIME)
+        yield Finding(
+            "ONNX Runtime", False, f"cannot be imported ({error}), so nothing works", _ONE_RUNTIME
+        )
         return
-    yield Finding("ONNX Runtime", True, f"{cpu.VERSION}; it lists {', '.join(cpu.available_providers())}")
+    yield Finding(
+        "ONNX Runtime", True, f"{cpu.VERSION}; it lists {', '.join(cpu.available_providers())}"
+    )
     if _version("onnxruntime") and _version("onnxruntime-gpu"):
-        yield Finding("ONNX Runtime", False, "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other", _ONE_RUNTIME)
-    fixes = {cpu.CUDA: 'pip install "onnxruntime-gpu[cuda,cudnn]"', cpu.TENSORRT: 'pip install "tensorrt<11"'}
+        yield Finding(
+            "ONNX Runtime",
+            False,
+            "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other",
+            _ONE_RUNTIME,
+        )
+    fixes = {
+        cpu.CUDA: 'pip install "onnxruntime-gpu[cuda,cudnn]"',
+        cpu.TENSORRT: 'pip install "tensorrt<11"',
+    }
     for provider, fix in fixes.items() if gpu is not None else ():
         loads = False
         with contextlib.suppress(cpu.OrtError):
             trial = onnx.parser.parse_model(_TRIAL).SerializeToString()
-            loads = cpu.OrtModel(trial, cpu.Settings(providers=(provider, cpu.CPU))).provider == provider
-        yield Finding(provider, loads, "loads" if loads else "does not load, so `bench` cannot compare with it", "" if loads else fix)
+            loads = (
+                cpu.OrtModel(trial, cpu.Settings(providers=(provider, cpu.CPU))).provider
+                == provider
+            )
+        yield Finding(
+            provider,
+            loads,
+            "loads" if loads else "does not load, so `bench` cannot compare with it",
+            "" if loads else fix,
+        )
 
 
 def _trial(gpu: GpuInfo | None) -> Iterator[Finding]:
@@ -93,15 +134,22 @@ def _trial(gpu: GpuInfo | None) -> Iterator[Finding]:
     import onnx
 
     logging.getLogger("partitioner").setLevel(logging.WARNING)
-    with tempfile.TemporaryDirectory(prefix="partitioner-") as folder, warnings.catch_warnings(action="ignore"):
+    with (
+        tempfile.TemporaryDirectory(prefix="partitioner-") as folder,
+        warnings.catch_warnings(action="ignore"),
+    ):
         bundle = Path(folder, "trial")
         try:
-            plan = partitioner.build(onnx.parser.parse_model(_TRIAL), bundle, strategy="fewest", no_cache=True)
+            plan = partitioner.build(
+                onnx.parser.parse_model(_TRIAL), bundle, strategy="fewest", no_cache=True
+            )
         except PartitionerError as error:
             yield Finding("Building", False, str(error), flavour.INSTALL["rtx"])
             return
         if not plan.summary.engines:
-            yield Finding("Building", False, f"{plan.toolchain} refused a Relu: {plan.fallbacks[0].detail}")
+            yield Finding(
+                "Building", False, f"{plan.toolchain} refused a Relu: {plan.fallbacks[0].detail}"
+            )
             return
         yield Finding("Building", True, f"{plan.toolchain} built an engine")
         if gpu is None:
@@ -113,7 +161,11 @@ def _trial(gpu: GpuInfo | None) -> Iterator[Finding]:
         except PartitionerError as error:
             yield Finding("Running", False, str(error))
         else:
-            yield Finding("Running", right, f"the engine ran on the GPU, with {'the right' if right else 'a wrong'} result")
+            yield Finding(
+                "Running",
+                right,
+                f"the engine ran on the GPU, with {'the right' if right else 'a wrong'} result",
+            )
 
 
 def _kernels(gpu: GpuInfo | None) -> Finding:

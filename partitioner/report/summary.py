@@ -18,7 +18,9 @@ def print_plan(plan: Plan, *, blocks: bool) -> None:
         flat = list(all_blocks(plan.blocks))
         total = sum(block.flops for block in flat) or 1
         rows = [_row(plan, block, total) for block in flat[:_BLOCKS_SHOWN]]
-        print_table(["Block", "Device", "Nodes", "FLOPs", "In", "Out", "Operators"], rows, range(2, 6))
+        print_table(
+            ["Block", "Device", "Nodes", "FLOPs", "In", "Out", "Operators"], rows, range(2, 6)
+        )
         if len(flat) > _BLOCKS_SHOWN:
             print(f"and {len(flat) - _BLOCKS_SHOWN} more blocks; --json lists them all")
         print()
@@ -27,12 +29,24 @@ def print_plan(plan: Plan, *, blocks: bool) -> None:
 
 
 def _row(plan: Plan, block: Block, total: int) -> list[str]:
-    sizes = [byte_size(sum(plan.tensors[name].bytes for name in side)) for side in (block.inputs, block.outputs)]
+    sizes = [
+        byte_size(sum(plan.tensors[name].bytes for name in side))
+        for side in (block.inputs, block.outputs)
+    ]
     ops = _counted(block.ops)
     if block.branches:
-        then, otherwise = (", ".join(inner.id for inner in branch.blocks) for branch in block.branches)
+        then, otherwise = (
+            ", ".join(inner.id for inner in branch.blocks) for branch in block.branches
+        )
         ops = f"If: then {then}; else {otherwise}"
-    return [block.id, block.device, str(len(block.nodes)), f"{block.flops / total:.1%}", *sizes, ops]
+    return [
+        block.id,
+        block.device,
+        str(len(block.nodes)),
+        f"{block.flops / total:.1%}",
+        *sizes,
+        ops,
+    ]
 
 
 def _lines(plan: Plan) -> Iterator[str]:
@@ -47,7 +61,12 @@ def _lines(plan: Plan) -> Iterator[str]:
     yield f"Predicted:  {duration(summary.predicted_latency_us)} a call, against {duration(summary.predicted_cpu_latency_us)} on the CPU alone"
     if sampled := sum(basis == "sampled" for block in flat for basis in block.range_basis.values()):
         yield f"Ranges:     {sampled} of {sum(len(block.ranges) for block in flat)} come from samples; the rest are proven"
-    if kept := [op for block in flat for node, op in zip(block.nodes, block.ops, strict=True) if node in block.float32_nodes]:
+    if kept := [
+        op
+        for block in flat
+        for node, op in zip(block.nodes, block.ops, strict=True)
+        if node in block.float32_nodes
+    ]:
         yield f"In float32: {_counted(kept)}"
     groups: dict[str, list[Fallback]] = defaultdict(list)
     for fallback in plan.fallbacks:
@@ -56,11 +75,15 @@ def _lines(plan: Plan) -> Iterator[str]:
     for reason, group in sorted(groups.items(), key=lambda item: -len(item[1])):
         yield f"  {reason} ({len(group)}): {_counted(fallback.op for fallback in group)}"
         first = {fallback.op: fallback for fallback in reversed(group)}
-        for op, _ in Counter(fallback.op for fallback in group).most_common(1 if reason == "unprofitable" else _EXAMPLES):
+        for op, _ in Counter(fallback.op for fallback in group).most_common(
+            1 if reason == "unprofitable" else _EXAMPLES
+        ):
             yield f"    {first[op].node}: {first[op].detail}"
     if plan.advice:
         yield "Advice, by predicted gain:"
-        yield from (f"  {duration(advice.predicted_gain_us):>9}  {advice.text}" for advice in plan.advice)
+        yield from (
+            f"  {duration(advice.predicted_gain_us):>9}  {advice.text}" for advice in plan.advice
+        )
     yield from (f"Note: {note}" for note in plan.notes)
 
 

@@ -13,7 +13,7 @@ from partitioner.engines.cpu import OrtError
 from partitioner.engines.guard import outside
 from partitioner.engines.runner import Context, Engine, ShapeRefused
 from partitioner.kernels.memory import Memory
-from partitioner.kernels.operators import Operator, Declined
+from partitioner.kernels.operators import Declined, Operator
 from partitioner.runtime.host_steps import failed
 from partitioner.runtime.record import Record, Warner
 from partitioner.runtime.resources import HostModels
@@ -22,8 +22,11 @@ from partitioner.runtime.slots import Slot
 
 class Op:
     kind: str
+    may_capture = True  # for some shapes, at least
 
-    def __init__(self, memory: Memory, name: str, reads: Sequence[Slot], writes: Sequence[Slot]) -> None:
+    def __init__(
+        self, memory: Memory, name: str, reads: Sequence[Slot], writes: Sequence[Slot]
+    ) -> None:
         """`reads` and `writes` are on the GPU."""
         self.memory, self.name, self.reads, self.writes = memory, name, reads, writes
 
@@ -72,16 +75,27 @@ class Download(Op):
         slot, memory = self.slot, self.memory
         view = slot.host = slot.pinned_view(slot.shape)
         if view.size:
-            memory.device.download(slot.pinned.address, slot.buffer.address, view.nbytes, memory.stream)
+            memory.device.download(
+                slot.pinned.address, slot.buffer.address, view.nbytes, memory.stream
+            )
 
 
 class BlockOp(Op):
     """A GPU block. Its twin leaves the same state behind, so later steps cannot tell which ran."""
 
     def __init__(
-        self, memory: Memory, block: Block, inputs: list[Slot], outputs: list[Slot], on_host: set[Slot], twins: HostModels, warn: Warner
+        self,
+        memory: Memory,
+        block: Block,
+        inputs: list[Slot],
+        outputs: list[Slot],
+        on_host: set[Slot],
+        twins: HostModels,
+        warn: Warner,
     ) -> None:
-        reads, writes = ([slot for slot in side if slot not in on_host] for side in (inputs, outputs))
+        reads, writes = (
+            [slot for slot in side if slot not in on_host] for side in (inputs, outputs)
+        )
         super().__init__(memory, block.id, reads, writes)
         self.kind, self._block, self._twins, self._warn = block.device, block, twins, warn
         self._inputs, self._outputs, self._on_host = inputs, outputs, on_host
@@ -89,7 +103,9 @@ class BlockOp(Op):
     def _run_twin(self, record: Record, reason: str) -> None:
         block, memory = self._block, self.memory
         feed = {
-            slot.name: slot.host if slot in self._on_host else memory.read(slot.buffer.address, slot.shape, slot.dtype)
+            slot.name: slot.host
+            if slot in self._on_host
+            else memory.read(slot.buffer.address, slot.shape, slot.dtype)
             for slot in self._inputs
         }
         try:
@@ -103,22 +119,39 @@ class BlockOp(Op):
             else:
                 memory.write(slot.buffer, value)
         record.detours[block.id] = reason
-        self._warn(block.id, f"block {block.id} runs on the CPU: {reason}; build with wider ranges or more samples to keep it on the GPU")
+        self._warn(
+            block.id,
+            f"block {block.id} runs on the CPU: {reason}; build with wider ranges or more samples to keep it on the GPU",
+        )
 
 
 class EngineOp(BlockOp):
     def __init__(
-        self, memory: Memory, block: Block, inputs: list[Slot], outputs: list[Slot], engine: Engine, twins: HostModels, warn: Warner
+        self,
+        memory: Memory,
+        block: Block,
+        inputs: list[Slot],
+        outputs: list[Slot],
+        engine: Engine,
+        twins: HostModels,
+        warn: Warner,
     ) -> None:
         pairs = zip((*engine.inputs, *engine.outputs), (*inputs, *outputs), strict=True)
         on_host = {slot for name, slot in pairs if name in engine.on_host}
         super().__init__(memory, block, inputs, outputs, on_host, twins, warn)
         self._engine = engine
         self.host_outputs = [slot for slot in outputs if slot in on_host]
-        self.valued = [slot for slot in inputs if slot in on_host or slot.name in block.shape_inputs]
+        self.valued = [
+            slot for slot in inputs if slot in on_host or slot.name in block.shape_inputs
+        ]
         self._values = {slot: memory.buffer(pinned=True) for slot in inputs if slot in on_host}
         self._spare: list[Context] = []
         self._context: Context | None = engine.context()
+        self._needs_eager = engine.loader.rtx and any(
+            low != high for low, _, high in block.ranges.values()
+        )
+        self._general = self._context if self._needs_eager else None  # for shapes with no graph
+        self.may_capture = block.capturable and not on_host and not self.valued
         self._key: list[Any] | None = None
         self._refusal = ""
         self._by_data: list[int] = []
@@ -146,36 +179,54 @@ class EngineOp(BlockOp):
 
     def can_capture(self) -> bool:
         context = self._context
-        if context is None or self._refusal or self._on_host or self.valued or not self._block.capturable:
-            return False
-        return context.can_capture(self.memory.stream)
+        return context is not None and not self._refusal and context.can_capture(self.memory.stream)
 
     def forget(self) -> None:
         self._key = None
 
-    def lend_context(self) -> Context:
-        """A graph is valid only while its context keeps its shapes, so it takes the context along."""
-        context, self._context, self._key = self._context, None, None
-        assert context is not None
-        return context
+    def before_capture(self) -> None:
+        """Make the next run use a context that a graph may keep."""
+        if self._needs_eager:
+            self._context, self._key = (
+                self._spare.pop() if self._spare else self._engine.context(eager=True),
+                None,
+            )
 
-    def return_context(self, context: Context) -> None:
-        self._spare.append(context)
+    def lend_context(self) -> Context | None:
+        """A graph is valid only while its context keeps its shapes, so it takes the context along."""
+        context, self._context, self._key = self._context, self._general, None
+        return None if context is self._general else context
+
+    def return_context(self, context: Context | None) -> None:
+        if context is not None:
+            self._spare.append(context)
 
     def _prepare(self) -> str:
         """Set shapes and addresses. Returns why the engine cannot take these inputs, if it cannot."""
         block, memory = self._block, self.memory
-        seen = {slot.name: slot.host if slot in self.valued else SimpleNamespace(shape=slot.shape) for slot in self._inputs}
-        values = {slot.name: block.value_ranges[slot.name] for slot in self.valued if slot.name in block.value_ranges}
+        seen = {
+            slot.name: slot.host if slot in self.valued else SimpleNamespace(shape=slot.shape)
+            for slot in self._inputs
+        }
+        values = {
+            slot.name: block.value_ranges[slot.name]
+            for slot in self.valued
+            if slot.name in block.value_ranges
+        }
         if problem := outside(seen, block.ranges, values):
             return problem
         for slot, buffer in self._values.items():
             np.copyto(buffer.view(slot.host.shape, slot.dtype), slot.host)
         if self._context is None:
             self._context = self._spare.pop() if self._spare else self._engine.context()
-        addresses = [(self._values[slot] if slot in self._values else slot.buffer).address for slot in self._inputs]
+        addresses = [
+            (self._values[slot] if slot in self._values else slot.buffer).address
+            for slot in self._inputs
+        ]
         try:
-            shapes, scratch = self._context.configure([seen[slot.name].shape for slot in self._inputs], addresses)
+            shapes, scratch = self._context.configure(
+                [seen[slot.name].shape for slot in self._inputs], addresses
+            )
         except ShapeRefused as refusal:
             return f"TensorRT refuses these shapes ({refusal})"
         buffers = [slot.pinned if slot in self._on_host else slot.buffer for slot in self._outputs]
@@ -193,10 +244,17 @@ class EngineOp(BlockOp):
 
 class KernelOp(BlockOp):
     def __init__(
-        self, memory: Memory, block: Block, inputs: list[Slot], outputs: list[Slot], operator: Operator, twins: HostModels, warn: Warner
+        self,
+        memory: Memory,
+        block: Block,
+        inputs: list[Slot],
+        outputs: list[Slot],
+        operator: Operator,
+        twins: HostModels,
+        warn: Warner,
     ) -> None:
         super().__init__(memory, block, inputs, outputs, set(), twins, warn)
-        self._operator, self._ran = operator, False
+        self._operator, self._ran, self.may_capture = operator, False, not operator.waits
 
     def run(self, record: Record) -> None:
         (output,) = self._outputs
@@ -208,4 +266,4 @@ class KernelOp(BlockOp):
             self._run_twin(record, str(refusal))
 
     def can_capture(self) -> bool:
-        return self._ran and not self._operator.waits
+        return self._ran

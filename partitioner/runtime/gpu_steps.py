@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from partitioner.collector import collector_paused
 from partitioner.engines.runner import Context
 from partitioner.errors import DeviceError
 from partitioner.kernels.arrays import DeviceArray, Foreign
@@ -25,7 +26,7 @@ _COUNTED_SHAPES = 256
 class _Graph:
     handle: int
     shapes: list[tuple[Slot, tuple[int, ...]]]
-    contexts: list[tuple[EngineOp, Context]]
+    contexts: list[tuple[EngineOp, Context | None]]
     used: int
 
 
@@ -38,6 +39,7 @@ class Segment:
         self.event = 0  # recorded at the end, if something waits for it
         self._use_graphs = use_graphs
         self._uploads: list[Upload] = []
+        self._engines: list[EngineOp] = []
         self._downloaded: list[Slot] = []
         self._given: list[Slot] = []  # their shapes decide all the others
         self._graphs: dict[Any, _Graph] = {}
@@ -47,13 +49,18 @@ class Segment:
 
     def add(self, op: Op) -> None:
         written = {slot for earlier in self.ops for slot in earlier.writes}
-        self._given += [slot for slot in op.reads if slot not in written and slot not in self._given]
+        self._given += [
+            slot for slot in op.reads if slot not in written and slot not in self._given
+        ]
         self.ops.append(op)
+        self._use_graphs &= op.may_capture
         if isinstance(op, Upload):
             self._uploads.append(op)
             self._given.append(op.slot)
         elif isinstance(op, Download):
             self._downloaded.append(op.slot)
+        elif isinstance(op, EngineOp):
+            self._engines.append(op)
 
     def run(self, record: Record) -> None:
         memory = self._memory
@@ -62,8 +69,7 @@ class Segment:
         if self._use_graphs:
             self._run_or_replay(record)
         else:
-            for op in self.ops:
-                op.run(record)
+            self._queue(record)
         if self.event:
             memory.device.record(self.event, memory.stream)
 
@@ -92,9 +98,10 @@ class Segment:
         graph = self._graphs.get(key)
         if graph is None:
             self._latest = None
-            for op in self.ops:
-                op.run(record)
-            self._consider(key, record)
+            if self._is_due(key):
+                self._run_and_capture(key, record)
+            else:
+                self._queue(record)
             return
         if graph is not self._latest:
             self._latest = graph
@@ -107,41 +114,58 @@ class Segment:
         graph.used = self._runs
         memory.device.launch_graph(graph.handle, memory.stream)
 
-    def _consider(self, key: Any, record: Record) -> None:
+    def _is_due(self, key: Any) -> bool:
+        """Whether this run should end in a capture. If so, there is now room for it."""
         if len(self._counts) > _COUNTED_SHAPES:
             self._counts.clear()
         self._counts[key] += 1
-        if self._counts[key] != _RUNS_BEFORE_CAPTURE or self._epoch != self._memory.epoch:
-            return
-        if len(self.ops) < 2 and not isinstance(self.ops[0], EngineOp):
-            return
-        if not all(op.can_capture() for op in self.ops):
-            return
-        del self._counts[key]
+        if self._counts[key] != _RUNS_BEFORE_CAPTURE or not (self._engines or len(self.ops) > 1):
+            return False
         if len(self._graphs) == GRAPHS_PER_SEGMENT:
             oldest = min(self._graphs, key=lambda other: self._graphs[other].used)
             if self._runs - self._graphs[oldest].used < _IDLE_RUNS:
-                return
+                del self._counts[key]
+                return False
             self._drop(oldest)
-        self._capture(key, record)
+        return True
 
-    def _capture(self, key: Any, record: Record) -> None:
+    def _run_and_capture(self, key: Any, record: Record) -> None:
+        handle = None
+        try:
+            for engine in self._engines:
+                engine.before_capture()
+            self._queue(record)
+            if self._epoch == self._memory.epoch and all(op.can_capture() for op in self.ops):
+                handle = self._capture(record)
+        finally:
+            contexts = [(engine, engine.lend_context()) for engine in self._engines]
+            for engine, context in contexts if handle is None else ():
+                engine.return_context(context)
+        if handle is not None:
+            del self._counts[key]
+            shapes = [(slot, slot.shape) for op in self.ops for slot in op.writes]
+            self._graphs[key] = _Graph(handle, shapes, contexts, self._runs)
+
+    def _capture(self, record: Record) -> int | None:
         device, stream = self._memory.device, self._memory.stream
         device.synchronize(stream)  # the contexts must be idle
         try:
-            device.begin_capture(stream)
-            try:
-                for op in self.ops:
-                    op.run(record)
-            finally:
-                handle = device.end_capture(stream)
+            with collector_paused():  # a finaliser that freed device memory would break the capture
+                device.begin_capture(stream)
+                try:
+                    self._queue(record)
+                except BaseException:
+                    device.destroy_graph(device.end_capture(stream))
+                    raise
+                return device.end_capture(stream)
         except DeviceError:  # this call's work is done already, and later calls just queue it
             self._use_graphs = False
             self.drop_graphs()
-            return
-        shapes = [(slot, slot.shape) for op in self.ops for slot in op.writes]
-        contexts = [(op, op.lend_context()) for op in self.ops if isinstance(op, EngineOp)]
-        self._graphs[key] = _Graph(handle, shapes, contexts, self._runs)
+            return None
+
+    def _queue(self, record: Record) -> None:
+        for op in self.ops:
+            op.run(record)
 
     def _drop(self, key: Any) -> None:
         graph = self._graphs.pop(key)

@@ -25,11 +25,15 @@ class Step(Protocol):
 
 
 def failed(block: Block, error: OrtError) -> FeedError:
-    return FeedError(f"the model fails on this feed, in block {block.id}: {str(error).rstrip('.')}; check the feed")
+    return FeedError(
+        f"the model fails on this feed, in block {block.id}: {str(error).rstrip('.')}; check the feed"
+    )
 
 
 class OrtStep:
-    def __init__(self, block: Block, model: OrtModel, inputs: list[Slot], outputs: list[Slot]) -> None:
+    def __init__(
+        self, block: Block, model: OrtModel, inputs: list[Slot], outputs: list[Slot]
+    ) -> None:
         self._block, self._model, self._inputs, self._outputs = block, model, inputs, outputs
         self.expired: list[Slot] = []  # nothing later reads these
 
@@ -56,7 +60,14 @@ class PinnedOrtStep(OrtStep):
     stops for good if data turns out to decide them.
     """
 
-    def __init__(self, block: Block, model: OrtModel, inputs: list[Slot], outputs: list[Slot], uploaded: list[Slot]) -> None:
+    def __init__(
+        self,
+        block: Block,
+        model: OrtModel,
+        inputs: list[Slot],
+        outputs: list[Slot],
+        uploaded: list[Slot],
+    ) -> None:
         super().__init__(block, model, inputs, outputs)
         self._uploaded = uploaded
         self._others = [slot for slot in outputs if slot not in uploaded]
@@ -77,7 +88,10 @@ class PinnedOrtStep(OrtStep):
                     del self._shapes[next(iter(self._shapes))]
                 self._shapes[key] = [slot.host.shape for slot in self._uploaded]
                 return
-            views = {s.name: s.pinned_view(shape) for s, shape in zip(self._uploaded, self._shapes[key], strict=True)}
+            views = {
+                s.name: s.pinned_view(shape)
+                for s, shape in zip(self._uploaded, self._shapes[key], strict=True)
+            }
             self._key, self._binding = key, Binding(self._model, views)
         assert self._binding is not None
         try:
@@ -99,9 +113,18 @@ class IfStep:
     """Each branch leaves its results on the host."""
 
     def __init__(
-        self, block: Block, condition: Slot, branches: Sequence[tuple[list[Step], list[Slot]]], outputs: list[Slot]
+        self,
+        block: Block,
+        condition: Slot,
+        branches: Sequence[tuple[list[Step], list[Slot]]],
+        outputs: list[Slot],
     ) -> None:
-        self._id, self._condition, self._branches, self._outputs = block.id, condition, branches, outputs
+        self._id, self._condition, self._branches, self._outputs = (
+            block.id,
+            condition,
+            branches,
+            outputs,
+        )
 
     def run(self, record: Record) -> None:
         steps, results = self._choose(record)
@@ -118,7 +141,9 @@ class IfStep:
     def _choose(self, record: Record) -> tuple[list[Step], list[Slot]]:
         condition: np.ndarray = self._condition.host
         if condition.size != 1:
-            raise FeedError(f"the condition {self._condition.name!r} has {condition.size} elements, not one; check the feed")
+            raise FeedError(
+                f"the condition {self._condition.name!r} has {condition.size} elements, not one; check the feed"
+            )
         side = record.taken[self._id] = 0 if condition.item() else 1
         return self._branches[side]
 

@@ -25,18 +25,29 @@ class HostLane:
         inputs = {port.name for port in plan.signature.inputs}
         # An input that is also an output must not come back as the caller's own array.
         self._passed = [port.name for port in plan.signature.outputs if port.name in inputs]
-        self._opaque = [p.name for p in plan.signature.outputs if p.dtype is not None and p.dtype.isbuiltin != 1]
+        self._opaque = [
+            p.name for p in plan.signature.outputs if p.dtype is not None and p.dtype.isbuiltin != 1
+        ]
 
     def _compile(self) -> Schedule:
         return Compiler(self._plan, self._models, None, self._warn)()
 
-    def run(self, feed: Feed, record: Record, spans: list[Span] | None, gpu_inputs: tuple[str, ...], gpu_outputs: bool) -> dict[str, Any]:
+    def run(
+        self,
+        feed: Feed,
+        record: Record,
+        spans: list[Span] | None,
+        gpu_inputs: tuple[str, ...],
+        gpu_outputs: bool,
+    ) -> dict[str, Any]:
         return self._execute(self._schedule, feed, record, spans)
 
     def close(self) -> None:
         """The host holds nothing that needs freeing."""
 
-    def _execute(self, schedule: Schedule, feed: Feed, record: Record, spans: list[Span] | None) -> dict[str, Any]:
+    def _execute(
+        self, schedule: Schedule, feed: Feed, record: Record, spans: list[Span] | None
+    ) -> dict[str, Any]:
         try:
             for slot in schedule.inputs:
                 slot.host = feed[slot.name]
@@ -61,7 +72,9 @@ class HostLane:
 class GpuLane(HostLane):
     """It has a schedule for each choice of inputs and outputs that stay on the GPU."""
 
-    def __init__(self, plan: Plan, models: HostModels, warn: Warner, code: GpuCode, use_graphs: bool) -> None:
+    def __init__(
+        self, plan: Plan, models: HostModels, warn: Warner, code: GpuCode, use_graphs: bool
+    ) -> None:
         self._device, self._checker = code.device, FeedChecker(plan.signature)
         self._schedules: dict[tuple[tuple[str, ...], bool], Schedule] = {}
         with self._device:
@@ -73,13 +86,24 @@ class GpuLane(HostLane):
                 raise
 
     def _compile(self, gpu_inputs: tuple[str, ...] = (), gpu_outputs: bool = False) -> Schedule:
-        schedule = Compiler(self._plan, self._models, self._gpu, self._warn)(gpu_inputs, gpu_outputs)
+        schedule = Compiler(self._plan, self._models, self._gpu, self._warn)(
+            gpu_inputs, gpu_outputs
+        )
         self._schedules[gpu_inputs, gpu_outputs] = schedule
         return schedule
 
-    def run(self, feed: Feed, record: Record, spans: list[Span] | None, gpu_inputs: tuple[str, ...], gpu_outputs: bool) -> dict[str, Any]:
+    def run(
+        self,
+        feed: Feed,
+        record: Record,
+        spans: list[Span] | None,
+        gpu_inputs: tuple[str, ...],
+        gpu_outputs: bool,
+    ) -> dict[str, Any]:
         with self._device:
-            schedule = self._schedules.get((gpu_inputs, gpu_outputs)) or self._compile(gpu_inputs, gpu_outputs)
+            schedule = self._schedules.get((gpu_inputs, gpu_outputs)) or self._compile(
+                gpu_inputs, gpu_outputs
+            )
             if gpu_inputs:
                 feed = feed | {name: self._foreign(name, feed[name]) for name in gpu_inputs}
             try:
@@ -92,7 +116,9 @@ class GpuLane(HostLane):
         with contextlib.suppress(DeviceError), self._device:
             with contextlib.suppress(DeviceError):
                 self._gpu.memory.synchronize()
-                for segment in (s for schedule in self._schedules.values() for s in schedule.segments):
+                for segment in (
+                    s for schedule in self._schedules.values() for s in schedule.segments
+                ):
                     segment.drop_graphs()
             self._schedules.clear()
             vars(self).pop("_schedule", None)

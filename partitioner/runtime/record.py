@@ -39,7 +39,12 @@ class Record:
         for block in blocks:
             reason = "" if block.device == "cpu" else self.off_gpu or self.detours.get(block.id, "")
             on_host = "cpu" if block.branches or block.device != "cpu" else host
-            yield Placement(block.id, block.device, on_host if reason or block.device == "cpu" else block.device, reason)
+            yield Placement(
+                block.id,
+                block.device,
+                on_host if reason or block.device == "cpu" else block.device,
+                reason,
+            )
             if block.id in self.taken:
                 yield from self.placements(block.branches[self.taken[block.id]].blocks, host)
 

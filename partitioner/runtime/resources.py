@@ -17,7 +17,9 @@ from partitioner.errors import BundleError, DeviceError
 from partitioner.kernels.compiler import Kernels, compile_kernels, fingerprint
 from partitioner.kernels.device import Device
 
-_THREADS_FROM_WORK = 100_000  # FLOPs plus bytes; below this, waking threads costs more than it saves
+_THREADS_FROM_WORK = (
+    100_000  # FLOPs plus bytes; below this, waking threads costs more than it saves
+)
 
 
 class HostModels:
@@ -42,7 +44,9 @@ class HostModels:
             if block.device == "cpu" and block.model is not None and self(block).provider != CUDA:
                 self._cuda_index = None
                 self._models.clear()
-                raise DeviceError('ONNX Runtime\'s CUDA provider did not load; run `pip install "onnxruntime-gpu[cuda,cudnn]"`')
+                raise DeviceError(
+                    'ONNX Runtime\'s CUDA provider did not load; run `pip install "onnxruntime-gpu[cuda,cudnn]"`'
+                )
 
     def __call__(self, block: Block) -> OrtModel:
         with self._lock:
@@ -54,7 +58,13 @@ class HostModels:
         bundle, plan = self._bundle, self._bundle.plan
         edges = [plan.tensors[name] for name in (*block.inputs, *block.outputs)]
         # A size at the opt shapes says little about a block whose shapes vary widely.
-        growth = max((math.prod(high) / max(math.prod(opt), 1) for _, opt, high in plan.input_ranges.values()), default=1)
+        growth = max(
+            (
+                math.prod(high) / max(math.prod(opt), 1)
+                for _, opt, high in plan.input_ranges.values()
+            ),
+            default=1,
+        )
         small = (block.flops + sum(tensor.bytes for tensor in edges)) * growth < _THREADS_FROM_WORK
         small &= block.device != "cpu" or all(tensor.shape is not None for tensor in edges)
         cuda = self._cuda_index is not None and block.device == "cpu"
@@ -68,17 +78,27 @@ class HostModels:
             model = OrtModel(bundle.model(block), settings, bundle.folder(block))
         except OrtError as error:
             custom = "not a registered function/op" in str(error)
-            remedy = "name its library with custom_op_libraries" if custom else "build the bundle again with this ONNX Runtime"
-            raise BundleError(f"ONNX Runtime cannot load block {block.id}: {error}; {remedy}") from error
+            remedy = (
+                "name its library with custom_op_libraries"
+                if custom
+                else "build the bundle again with this ONNX Runtime"
+            )
+            raise BundleError(
+                f"ONNX Runtime cannot load block {block.id}: {error}; {remedy}"
+            ) from error
         if model.outputs != block.outputs:
-            raise BundleError(f"the model of block {block.id} does not match the plan; build the bundle again")
+            raise BundleError(
+                f"the model of block {block.id} does not match the plan; build the bundle again"
+            )
         return model
 
 
 class GpuCode:
     """The bundle's engines and kernels, loaded on one GPU."""
 
-    def __init__(self, bundle: Bundle, device: Device, plugins: tuple[str, ...], cache: Cache | None) -> None:
+    def __init__(
+        self, bundle: Bundle, device: Device, plugins: tuple[str, ...], cache: Cache | None
+    ) -> None:
         self.device, self._cache = device, cache
         self.engines: dict[str, Engine] = {}
         self.kernels: Kernels | None = None
@@ -103,21 +123,25 @@ class GpuCode:
         with self.device:
             for name, engine in self.engines.items():
                 key, checksum = self._saved[name]
-                if (blob := engine.runtime_cache()) and (now := hashlib.sha256(blob).digest()) != checksum:
+                if (blob := engine.runtime_cache()) and (
+                    now := hashlib.sha256(blob).digest()
+                ) != checksum:
                     self._store("runtime", key, blob)
                     self._saved[name] = key, now
 
     def close(self) -> None:
-        with contextlib.suppress(DeviceError), self.device:
+        with contextlib.suppress(DeviceError):
             self.save()
+        with contextlib.suppress(DeviceError), self.device:
             self.engines.clear()
             if self.kernels is not None:
                 self.kernels.close()
-        self.device.close()
 
     def _key(self, subject: str) -> str:
         info = self.device.info
-        return hashlib.sha256(f"{subject} {info.name} {info.capability} {info.driver}".encode()).hexdigest()
+        return hashlib.sha256(
+            f"{subject} {info.name} {info.capability} {info.driver}".encode()
+        ).hexdigest()
 
     def _cached(self, kind: str, key: str) -> bytes:
         payload = io.BytesIO()

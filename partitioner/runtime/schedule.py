@@ -79,7 +79,10 @@ class Compiler:
         if exported:
             self._need_on_gpu(exported)
             outputs.update((name, Slot(name, outputs[name].dtype)) for name in exported)
-            self._queue([Export(self._memory, self._slot(n), outputs[n]) for n in dict.fromkeys(exported)], alone=True)
+            self._queue(
+                [Export(self._memory, self._slot(n), outputs[n]) for n in dict.fromkeys(exported)],
+                alone=True,
+            )
         self._need_on_host(hosted)
         self._wait_for(at.latest)  # the buffers must be idle when the next call starts
         for slot, step in self._last_reader.items():
@@ -88,7 +91,9 @@ class Compiler:
         if self._gpu is not None:
             self._share_buffers()
         inputs = [self._slot(port.name) for port in signature.inputs]
-        return Schedule(at.steps, inputs, outputs, self._segments, [*self._slots.values(), *outputs.values()])
+        return Schedule(
+            at.steps, inputs, outputs, self._segments, [*self._slots.values(), *outputs.values()]
+        )
 
     @property
     def _memory(self) -> Memory:
@@ -99,7 +104,9 @@ class Compiler:
         if name not in self._slots:
             tensor = self._plan.tensors.get(name)
             element = 0 if tensor is None else parse_type(tensor.type).dtype
-            slot = self._slots[name] = Slot(name, numpy_type(element) if element else np.dtype(object))
+            slot = self._slots[name] = Slot(
+                name, numpy_type(element) if element else np.dtype(object)
+            )
             if self._gpu is not None:
                 slot.pinned = self._memory.buffer(pinned=True)  # it allocates on first use
         return self._slots[name]
@@ -130,7 +137,9 @@ class Compiler:
         for index, sources in enumerate(waiting):
             for source in sources:
                 readers[source].append(index)
-        ready = sorted((not self._runs_on_gpu(b), i) for i, b in enumerate(blocks) if not waiting[i])
+        ready = sorted(
+            (not self._runs_on_gpu(b), i) for i, b in enumerate(blocks) if not waiting[i]
+        )
         while ready:
             index = heapq.heappop(ready)[1]
             yield blocks[index]
@@ -141,9 +150,15 @@ class Compiler:
 
     def _host_block(self, block: Block, gpu_reads: set[str]) -> None:
         self._need_on_host(block.inputs)
-        inputs, outputs = ([self._slot(name) for name in side] for side in (block.inputs, block.outputs))
+        inputs, outputs = (
+            [self._slot(name) for name in side] for side in (block.inputs, block.outputs)
+        )
         model, uploaded = self._models(block), [slot for slot in outputs if slot.name in gpu_reads]
-        if uploaded and not model.opaque and all(slot.dtype.kind in "biuf" for slot in (*inputs, *outputs)):
+        if (
+            uploaded
+            and not model.opaque
+            and all(slot.dtype.kind in "biuf" for slot in (*inputs, *outputs))
+        ):
             step: OrtStep = PinnedOrtStep(block, model, inputs, outputs, uploaded)
         else:
             step = OrtStep(block, model, inputs, outputs)
@@ -156,7 +171,13 @@ class Compiler:
         outer, branches = self._at, []
         for branch in block.branches:
             self._at = _Position(
-                [], set(outer.on_gpu), set(outer.away), dict(outer.arriving), None, outer.latest, outer.finished
+                [],
+                set(outer.on_gpu),
+                set(outer.away),
+                dict(outer.arriving),
+                None,
+                outer.latest,
+                outer.finished,
             )
             self._blocks(branch.blocks, branch.outputs)
             self._need_on_host(branch.outputs)
@@ -164,7 +185,9 @@ class Compiler:
                 self._wait_for(self._at.latest)
             branches.append((self._at.steps, [self._slot(name) for name in branch.outputs]))
         self._at = outer
-        self._host_step(IfStep(block, self._slot(condition), branches, [self._slot(n) for n in block.outputs]))
+        self._host_step(
+            IfStep(block, self._slot(condition), branches, [self._slot(n) for n in block.outputs])
+        )
 
     def _host_step(self, step: Step) -> None:
         self._at.open = None
@@ -173,12 +196,16 @@ class Compiler:
     def _gpu_block(self, block: Block, host_reads: set[str]) -> None:
         assert self._gpu is not None
         code, memory, at = self._gpu.code, self._memory, self._at
-        inputs, outputs = ([self._slot(name) for name in side] for side in (block.inputs, block.outputs))
+        inputs, outputs = (
+            [self._slot(name) for name in side] for side in (block.inputs, block.outputs)
+        )
         op: EngineOp | KernelOp
         if block.engine is not None:
             engine = code.engines[block.engine]
             if (len(engine.inputs), len(engine.outputs)) != (len(inputs), len(outputs)):
-                raise BundleError(f"the engine of block {block.id} does not match the plan; build the bundle again")
+                raise BundleError(
+                    f"the engine of block {block.id} does not match the plan; build the bundle again"
+                )
             op = EngineOp(memory, block, inputs, outputs, engine, self._models, self._warn)
             self._need_on_host([slot.name for slot in op.valued])
         else:
@@ -197,7 +224,9 @@ class Compiler:
         assert self._gpu is not None
         at = self._at
         if at.open is None or alone:
-            at.open = at.latest = Segment(self._memory, len(self._segments), self._gpu.use_graphs and not alone)
+            at.open = at.latest = Segment(
+                self._memory, len(self._segments), self._gpu.use_graphs and not alone
+            )
             self._segments.append(at.open)
             at.steps.append(at.open)
         segment = at.open
@@ -245,9 +274,11 @@ class Compiler:
                 placed.add(slot)
                 size = self._plan.tensors[slot.name].bytes
                 if free:
-                    slot.buffer = min(free, key=lambda buffer: abs(planned[buffer] - size))  # noqa: B023
+                    slot.buffer = min(free, key=lambda buffer: abs(planned[buffer] - size))
                     free.remove(slot.buffer)
                 else:
                     slot.buffer = self._memory.buffer()
                 planned[slot.buffer] = max(planned.get(slot.buffer, 0), size)
-            free += [slot.buffer for slot in dict.fromkeys((*op.reads, *op.writes)) if last[slot] is op]
+            free += [
+                slot.buffer for slot in dict.fromkeys((*op.reads, *op.writes)) if last[slot] is op
+            ]

@@ -51,14 +51,23 @@ class InferenceSession:
         no_cache: bool = False,
     ) -> None:
         _choice("device", device, ("auto", "cuda", "cpu"))
-        _choice("fallback_provider", fallback_provider, ("cpu",) if device == "cpu" else ("cpu", "cuda"))
-        for name, value, least in (("device_id", device_id, 0), ("max_concurrency", max_concurrency, 1), ("threads", threads, 0)):
+        _choice(
+            "fallback_provider", fallback_provider, ("cpu",) if device == "cpu" else ("cpu", "cuda")
+        )
+        for name, value, least in (
+            ("device_id", device_id, 0),
+            ("max_concurrency", max_concurrency, 1),
+            ("threads", threads, 0),
+        ):
             if not isinstance(value, int) or value < least:
                 raise OptionError(f"{name} is {value!r}; give a whole number from {least} up")
         opened = Bundle(bundle)
         plan = self._plan = opened.plan
         self._strict, self._warn, self._latest = device == "cuda", Warner(), threading.local()
-        self._check, self._output_names = FeedChecker(plan.signature), [port.name for port in plan.signature.outputs]
+        self._check, self._output_names = (
+            FeedChecker(plan.signature),
+            [port.name for port in plan.signature.outputs],
+        )
         models = HostModels(opened, libraries(custom_op_libraries), threads)
         self._host = LanePool(partial(HostLane, plan, models, self._warn), max_concurrency)
         self._gpu: LanePool | None = None
@@ -74,7 +83,16 @@ class InferenceSession:
         if device == "cuda" or (device == "auto" and needs_gpu):
             try:
                 cache = None if no_cache else Cache(cache_dir)
-                self._open_gpu(opened, models, device_id, backend, libraries(plugin_libraries), cache, cuda_graphs, max_concurrency)
+                self._open_gpu(
+                    opened,
+                    models,
+                    device_id,
+                    backend,
+                    libraries(plugin_libraries),
+                    cache,
+                    cuda_graphs,
+                    max_concurrency,
+                )
             except DeviceError as error:
                 self._off_gpu = str(error)
                 self._give_up("gpu", error, "every block runs on the CPU")
@@ -131,7 +149,9 @@ class InferenceSession:
     def placements(self) -> list[Placement]:
         """Where each block really ran in this thread's latest call."""
         record: Record | None = getattr(self._latest, "record", None)
-        return [] if record is None else list(record.placements(self._plan.blocks, self._host_device))
+        return (
+            [] if record is None else list(record.placements(self._plan.blocks, self._host_device))
+        )
 
     def profile(self, input_feed: Mapping[str, Any]) -> list[Span]:
         """Run once, waiting for and timing each block and copy. That is slower than `run`."""
@@ -142,7 +162,10 @@ class InferenceSession:
     def warm_up(self, *feeds: Mapping[str, Any]) -> None:
         """Compile kernels, size buffers and capture graphs for these feeds, or for the opt shapes."""
         if not feeds:
-            ranges = {name: InputRange(span, [None] * len(span[0])) for name, span in self._plan.input_ranges.items()}
+            ranges = {
+                name: InputRange(span, [None] * len(span[0]))
+                for name, span in self._plan.input_ranges.items()
+            }
             feeds = (synthesise(self._plan.signature, ranges, [], OPT),)
         for _ in range(1 if self._gpu is None else _WARM_UP_RUNS):
             for feed in feeds:
@@ -155,16 +178,22 @@ class InferenceSession:
         self._close()
 
     def _open_gpu(
-        self, bundle: Bundle, models: HostModels, index: int, backend: str, plugins: tuple[str, ...], cache: Cache | None, graphs: bool, limit: int
+        self,
+        bundle: Bundle,
+        models: HostModels,
+        index: int,
+        backend: str,
+        plugins: tuple[str, ...],
+        cache: Cache | None,
+        graphs: bool,
+        limit: int,
     ) -> None:
-        device = open_device(index, backend)
-        code = None
+        code = GpuCode(bundle, open_device(index, backend), plugins, cache)
+        pool = LanePool(partial(GpuLane, bundle.plan, models, self._warn, code, graphs), limit)
         try:
-            code = GpuCode(bundle, device, plugins, cache)
-            pool = LanePool(partial(GpuLane, bundle.plan, models, self._warn, code, graphs), limit)
             pool.give_back(pool.take())
         except BaseException:
-            (code or device).close()
+            code.close()
             raise
         self._gpu, self._code = pool, code
 
@@ -173,9 +202,17 @@ class InferenceSession:
             raise DeviceError(f'{error}; with device "auto", {consequence} instead') from error
         self._warn(subject, f"{consequence}: {error}")
 
-    def _call(self, given: Mapping[str, Any], spans: list[Span] | None, gpu_outputs: bool) -> dict[str, Any]:
+    def _call(
+        self, given: Mapping[str, Any], spans: list[Span] | None, gpu_outputs: bool
+    ) -> dict[str, Any]:
         feed = self._check(given)
-        gpu_inputs = tuple([name for name, value in feed.items() if type(value) is not np.ndarray and on_gpu(value)])
+        gpu_inputs = tuple(
+            [
+                name
+                for name, value in feed.items()
+                if type(value) is not np.ndarray and on_gpu(value)
+            ]
+        )
         off_gpu = self._off_gpu
         if self._gpu is not None:
             try:
@@ -186,11 +223,19 @@ class InferenceSession:
                 off_gpu = str(error)
                 self._give_up("call", error, "a call that the GPU fails runs on the CPU")
         elif gpu_inputs or gpu_outputs:
-            raise DeviceError('this session runs on the CPU, so it has no use for device arrays; open it with device="cuda"')
+            raise DeviceError(
+                'this session runs on the CPU, so it has no use for device arrays; open it with device="cuda"'
+            )
         return self._on(self._host, off_gpu, feed, spans, (), False)
 
     def _on(
-        self, pool: LanePool, off_gpu: str, feed: dict[str, Any], spans: list[Span] | None, gpu_inputs: tuple[str, ...], gpu_outputs: bool
+        self,
+        pool: LanePool,
+        off_gpu: str,
+        feed: dict[str, Any],
+        spans: list[Span] | None,
+        gpu_inputs: tuple[str, ...],
+        gpu_outputs: bool,
     ) -> dict[str, Any]:
         record = self._latest.record = Record(off_gpu, {}, {})
         lane = pool.take()

@@ -26,12 +26,16 @@ def attention(e: Emitter) -> Results:
         columns = slice(sum(widths[:part]), sum(widths[: part + 1]))
         y = e("MatMul", x, e.const(weights[:, columns], weights.dtype))
         y = e("Add", y, e.const(bias[columns], bias.dtype))
-        return e("Transpose", e("Reshape", y, e.const([0, 0, heads, widths[part] // heads])), perm=perm)
+        return e(
+            "Transpose", e("Reshape", y, e.const([0, 0, heads, widths[part] // heads])), perm=perm
+        )
 
     scores = e("MatMul", project(0, [0, 2, 1, 3]), project(1, [0, 2, 3, 1]))
     scores = e("Mul", scores, e.number(e.attribute("scale") or 1 / math.sqrt(widths[0] // heads)))
     if (mask := e.optional(3)) is not None:
-        penalty = e.number(max(e.attribute("mask_filter_value", -10000.0), np.finfo(e.float_type()).min))
+        penalty = e.number(
+            max(e.attribute("mask_filter_value", -10000.0), np.finfo(e.float_type()).min)
+        )
         scores = e("Add", scores, e("Where", _visible(e, x, mask), e.number(0), penalty))
     scores = e.add(scores, e.optional(5))
     if e.attribute("unidirectional"):

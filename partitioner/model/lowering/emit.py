@@ -16,7 +16,7 @@ from partitioner.model.kinds import numpy_type
 Results = Sequence[ir.Value | None]  # one per output of the old node; trailing ones may be left out
 
 
-class NotCovered(Exception):  # noqa: N818
+class NotCovered(Exception):
     """The rule does not cover this variant of its operator, so the node is left alone."""
 
 
@@ -80,7 +80,9 @@ class Emitter:
     def add(self, value: ir.Value, other: ir.Value | None) -> ir.Value:
         return value if other is None else self("Add", value, other)
 
-    def with_axes(self, op: str, since: int, value: ir.Value, axes: list[int], **more: Any) -> ir.Value:
+    def with_axes(
+        self, op: str, since: int, value: ir.Value, axes: list[int], **more: Any
+    ) -> ir.Value:
         """An operator whose axes became an input at opset `since`."""
         if self.opset >= since:
             return self(op, value, self.const(axes), **more)

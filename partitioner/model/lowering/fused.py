@@ -49,7 +49,9 @@ def fused_matmul(e: Emitter) -> Results:
 def fused_conv(e: Emitter) -> Results:
     own = "auto_pad dilations group kernel_shape pads strides"
     e.covers(f"{own} activation activation_params", inputs=4)
-    attributes = {name: e.node.attributes[name] for name in own.split() if name in e.node.attributes}
+    attributes = {
+        name: e.node.attributes[name] for name in own.split() if name in e.node.attributes
+    }
     operands = [value for value in e.node.inputs[:3] if value is not None]
     y = e.add(e("Conv", *operands, **attributes), e.optional(3))
     match e.attribute("activation"), list(e.attribute("activation_params", ())):

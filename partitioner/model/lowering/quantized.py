@@ -55,13 +55,22 @@ def dequantize_linear(e: Emitter) -> Results:
     e.covers("axis")
     x, scale, zero = e.input(0), e.input(1), e.optional(2)
     if x.const_value is not None:
-        require(x.const_value.dtype != ir.DataType.INT8 or (zero is not None and _constant(zero).any()))
+        require(
+            x.const_value.dtype != ir.DataType.INT8 or (zero is not None and _constant(zero).any())
+        )
         weights = _weights(x, scale, zero, e.attribute("axis", 1))
         return [e("Identity", e.const(weights, weights.dtype))]
     gather = _producer(x, "Gather")
     require(_constant(scale).size == 1)
     table = _weights(gather.inputs[0], scale, zero, axis=0)
-    return [e("Gather", e.const(table, table.dtype), gather.inputs[1], axis=attribute(gather, "axis", 0))]
+    return [
+        e(
+            "Gather",
+            e.const(table, table.dtype),
+            gather.inputs[1],
+            axis=attribute(gather, "axis", 0),
+        )
+    ]
 
 
 def _right_operand(

@@ -19,7 +19,6 @@ EXACT: dict[tuple[str, str], Rule] = {
     ("", "Add"): standard.add_zeros,
     ("", "Attention"): standard.attention,
     ("", "LayerNormalization"): standard.layer_norm,
-    ("", "Resize"): standard.repeat_1d,
     ("", "Trilu"): standard.trilu,
     (_MICROSOFT, "Attention"): attention.attention,
     (_MICROSOFT, "BiasGelu"): fused.gelu,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
-from partitioner.model.graph import attribute, constant, producer
+from partitioner.model.graph import attribute, producer
 from partitioner.model.infer import anonymous, kind_in
 from partitioner.model.lowering.emit import Emitter, NotCovered, Results, require
 from partitioner.model.opsets import same_meaning, schema
@@ -30,20 +30,6 @@ def add_zeros(e: Emitter) -> Results:
     raise NotCovered
 
 
-def repeat_1d(e: Emitter) -> Results:
-    """A nearest Resize of a sequence by a whole factor, on which TensorRT's builder can assert."""
-    x, scales = e.input(0), constant(e.optional(2))
-    e.covers("coordinate_transformation_mode cubic_coeff_a mode nearest_mode", inputs=3)
-    modes = [e.attribute(name) for name in ("coordinate_transformation_mode", "nearest_mode")]
-    require(e.attribute("mode", "nearest") == "nearest" and modes == ["asymmetric", "floor"])
-    if scales is None or scales.shape != (3,) or list(scales) != [1, 1, round(scales[2])]:
-        raise NotCovered
-    dims, factors = kind_in(e.model, x).dims, scales.astype("int64")
-    require(dims is None or dims[-1] is None)
-    repeated = e("Expand", e.unsqueeze(x, 3), e.const(factors[2:]))
-    return [e("Reshape", repeated, e("Mul", e("Shape", x), e.const(factors)))]
-
-
 def layer_norm(e: Emitter) -> Results:
     """TensorRT has the first output only."""
     require(len(e.node.outputs) > 1)
@@ -63,7 +49,9 @@ def function_body(e: Emitter) -> Results:
     if definition is None:
         raise NotCovered
     require(set(e.node.attributes) <= set(definition.attributes))
-    ports = [value for value in (*e.node.inputs, *e.node.outputs) if value is not None and value.name]
+    ports = [
+        value for value in (*e.node.inputs, *e.node.outputs) if value is not None and value.name
+    ]
     require(all(kind_in(e.model, value).dtype in TYPES for value in ports))
     body = _body(e, definition)
     version = next(entry.version for entry in body.opset_import if not entry.domain)
@@ -72,16 +60,29 @@ def function_body(e: Emitter) -> Results:
         require(step.op_type == "Constant" or (not step.domain and step.op_type in ATTRIBUTES))
         require(same_meaning(step.op_type, "", version, e.opset))
         require(not any(found.HasField("g") for found in step.attribute))
-        attributes = {a.name: v for a in step.attribute if (v := _resolve(e, definition, a)) is not None}
+        attributes = {
+            a.name: v for a in step.attribute if (v := _resolve(e, definition, a)) is not None
+        }
         inputs = [values.get(name) for name in step.input]
-        values.update(zip(step.output, e.many(step.op_type, inputs, attributes, len(step.output)), strict=True))
+        values.update(
+            zip(
+                step.output, e.many(step.op_type, inputs, attributes, len(step.output)), strict=True
+            )
+        )
     results = [values.get(name) for name in body.output[: len(e.node.outputs)]]
-    require(all(new is not None or not old.name for old, new in zip(e.node.outputs, results, strict=True)))
+    require(
+        all(
+            new is not None or not old.name
+            for old, new in zip(e.node.outputs, results, strict=True)
+        )
+    )
     return results
 
 
 def _body(e: Emitter, definition: onnx.defs.OpSchema) -> onnx.FunctionProto:
-    if versions := [v for v in definition.context_dependent_function_opset_versions if v <= e.opset]:  # type: ignore[attr-defined]
+    if versions := [
+        v for v in definition.context_dependent_function_opset_versions if v <= e.opset
+    ]:  # type: ignore[attr-defined]
         proto, types = anonymous(e.model, e.node)
         listed = [types.get(name, onnx.TypeProto()).SerializeToString() for name in proto.input]
         try:
@@ -99,7 +100,9 @@ def _body(e: Emitter, definition: onnx.defs.OpSchema) -> onnx.FunctionProto:
     return body
 
 
-def _resolve(e: Emitter, definition: onnx.defs.OpSchema, found: onnx.AttributeProto) -> ir.Attr | None:
+def _resolve(
+    e: Emitter, definition: onnx.defs.OpSchema, found: onnx.AttributeProto
+) -> ir.Attr | None:
     if not found.ref_attr_name:
         return ir.serde.deserialize_attribute(found)
     given = e.node.attributes.get(found.ref_attr_name)

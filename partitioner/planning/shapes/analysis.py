@@ -57,9 +57,11 @@ def size_operands(model: Model) -> set[ir.Value]:
     for node in reversed(list(walk(model.graph))):
         inputs = node.inputs
         chosen = [inputs[i] for i in SIZE_OPERANDS.get(node.op_type, ()) if i < len(inputs)]
-        if is_if(node):
-            chosen += inputs
-        elif node.op_type in FOLLOWED and node.outputs[0] in found and node.op_type not in ("Shape", "Size"):
+        if is_if(node) or (
+            node.op_type in FOLLOWED
+            and node.outputs[0] in found
+            and node.op_type not in ("Shape", "Size")
+        ):
             chosen += inputs
         found.update(value for value in chosen if value is not None)
     return found
@@ -84,9 +86,14 @@ class Analysis:
             given, shape = ranges.get(name_of(value)), None
             if given is not None:
                 shape = tuple(
-                    low if low == high
-                    else symbols.setdefault((name or (value, axis), low, middle, high), symbol(Atom(low, middle, high)))
-                    for axis, (name, low, middle, high) in enumerate(zip(given.names, *given.shapes, strict=True))
+                    low
+                    if low == high
+                    else symbols.setdefault(
+                        (name or (value, axis), low, middle, high), symbol(Atom(low, middle, high))
+                    )
+                    for axis, (name, low, middle, high) in enumerate(
+                        zip(given.names, *given.shapes, strict=True)
+                    )
                 )
             self._facts[value] = Fact(model.kinds[value], shape)
         self._visit(model.graph)
@@ -107,7 +114,10 @@ class Analysis:
             else:
                 self.from_data.add(value)
                 runs = [run.reshape(-1) for run in self._seen.contents(value) if run.shape == shape]
-                found = [self._sampled_number(value, [run[i].item() for run in runs]) for i in range(math.prod(shape))]
+                found = [
+                    self._sampled_number(value, [run[i].item() for run in runs])
+                    for i in range(math.prod(shape))
+                ]
                 fact.contents = np.array(found, object).reshape(shape)
         return fact.contents
 
@@ -129,16 +139,26 @@ class Analysis:
     def is_shape_arithmetic(self, node: ir.Node) -> bool:
         """Whether the node computes a size from nothing but shapes and constants."""
         value = node.outputs[0]
-        return value in self.sizing and self.fact(value).contents is not None and value not in self.from_data
+        return (
+            value in self.sizing
+            and self.fact(value).contents is not None
+            and value not in self.from_data
+        )
 
     def _visit(self, graph: ir.Graph) -> None:
         for node in graph:
             for value, shape in zip(node.outputs, self._shapes(node), strict=True):
                 if value.name:
                     self._facts[value] = self._complete(node, value, shape)
-            if node.outputs[0] in self.sizing and node.op_type in FOLLOWED and self._model.is_standard(node):
+            if (
+                node.outputs[0] in self.sizing
+                and node.op_type in FOLLOWED
+                and self._model.is_standard(node)
+            ):
                 self._follow(node)
-            self.wanted |= origins(size for value in written(node) for size in self.fact(value).shape or ())
+            self.wanted |= origins(
+                size for value in written(node) for size in self.fact(value).shape or ()
+            )
 
     def _shapes(self, node: ir.Node) -> list[Sequence[Size] | None]:
         count = len(node.outputs)
@@ -157,7 +177,9 @@ class Analysis:
             self._visit(body)
         condition = Operands(self, node).sizes(0)[0]
         shapes: list[Sequence[Size] | None] = []
-        for value, *pair in zip(node.outputs, *(body.outputs for body in branches(node)), strict=True):
+        for value, *pair in zip(
+            node.outputs, *(body.outputs for body in branches(node)), strict=True
+        ):
             one, other = (self.fact(source).shape for source in pair)
             if lo(condition) == hi(condition):
                 shapes.append(one if lo(condition) else other)
@@ -182,7 +204,11 @@ class Analysis:
             return Fact(kind, None)
         if shape is not None and kind.dims is not None:
             agree = len(shape) == len(kind.dims)
-            shape = [s if d is None else d for s, d in zip(shape, kind.dims, strict=True)] if agree else None
+            shape = (
+                [s if d is None else d for s, d in zip(shape, kind.dims, strict=True)]
+                if agree
+                else None
+            )
         if shape is None and (shape := kind.static) is None:
             self.wanted.add(value)
             return Fact(kind, self._sampled_shape(node, value, kind))
@@ -221,7 +247,10 @@ class Analysis:
         for source in (source for source in node.inputs if source is not None):
             runs, shape = self._seen.shapes(source), self.fact(source).shape or ()
             for axis, size in enumerate(shape):
-                alike = (len(runs.get(run, ())) == len(shape) and runs[run][axis] == n for run, n in series.items())
+                alike = (
+                    len(runs.get(run, ())) == len(shape) and runs[run][axis] == n
+                    for run, n in series.items()
+                )
                 if all(alike):
                     return monotone("sampled", lambda own, _: own, size, _SAMPLED)
         return symbol(Atom(0, seen[0], HEADROOM * max(seen), True, frozenset({value})))
@@ -240,6 +269,11 @@ class Analysis:
 
 def _small(fact: Fact) -> tuple[int, ...]:
     shape = fact.fixed
-    if shape is None or None in shape or fact.elements > SMALL or fact.kind.dtype == ir.DataType.STRING:
+    if (
+        shape is None
+        or None in shape
+        or fact.elements > SMALL
+        or fact.kind.dtype == ir.DataType.STRING
+    ):
         raise Unknowable
     return shape  # type: ignore[return-value]

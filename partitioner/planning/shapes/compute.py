@@ -68,7 +68,9 @@ def _reduce(x: Operands) -> Shapes:
         return [shape]
     axes = {axis % len(shape) for axis in listed} or range(len(shape))
     keep = x.attribute("keepdims", 1)
-    return [[1 if axis in axes else size for axis, size in enumerate(shape) if keep or axis not in axes]]
+    return [
+        [1 if axis in axes else size for axis, size in enumerate(shape) if keep or axis not in axes]
+    ]
 
 
 @shape_rule("MatMul MatMulInteger QLinearMatMul")
@@ -146,7 +148,9 @@ def _conv_transpose(x: Operands) -> Shapes:
     extras = x.attribute("output_padding") or [0] * len(weights[2:])
     sizes = [
         (size - 1) * stride + extent + extra - before - after
-        for (size, stride, extent, before, after), extra in zip(windows(x, weights[2:]), extras, strict=True)
+        for (size, stride, extent, before, after), extra in zip(
+            windows(x, weights[2:]), extras, strict=True
+        )
     ]
     return [[x.shape()[0], weights[1] * x.attribute("group", 1), *sizes]]
 
@@ -163,7 +167,9 @@ def _resize(x: Operands) -> Shapes:
         return [shape]
     if x.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
         raise Unknowable
-    for axis, scale in zip(axes, x.sizes(2 if len(x.node.inputs) > 2 else 1, "scales"), strict=True):
+    for axis, scale in zip(
+        axes, x.sizes(2 if len(x.node.inputs) > 2 else 1, "scales"), strict=True
+    ):
         if isinstance(lo(scale), int) or (isinstance(scale, float) and scale.is_integer()):
             shape[axis] *= int(scale) if isinstance(scale, float) else scale
         else:

@@ -22,7 +22,10 @@ _EXACT = 2**24  # float32 holds every integer up to here
 def as_contents(values: Any) -> Contents:
     """Whole numbers become ints, so that they can take part in polynomials."""
     array = np.array(values, object)
-    whole = [int(x) if isinstance(x, bool) or (isinstance(x, float) and x.is_integer()) else x for x in array.flat]
+    whole = [
+        int(x) if isinstance(x, bool) or (isinstance(x, float) and x.is_integer()) else x
+        for x in array.flat
+    ]
     return np.array(whole, object).reshape(array.shape)
 
 
@@ -61,8 +64,14 @@ def _cast(dtype: int, size: Size) -> Size:
     whole = isinstance(lo(size), int) and isinstance(hi(size), int)
     if dtype in _FLOATS and (not whole or max(-lo(size), hi(size)) <= _EXACT):
         return size
-    if dtype == ir.DataType.INT64 or (dtype == ir.DataType.INT32 and max(-lo(size), hi(size)) < 2**31):
-        return size if whole else monotone("truncate", lambda n: floor(n) if n >= 0 else -floor(-n), size)
+    if dtype == ir.DataType.INT64 or (
+        dtype == ir.DataType.INT32 and max(-lo(size), hi(size)) < 2**31
+    ):
+        return (
+            size
+            if whole
+            else monotone("truncate", lambda n: floor(n) if n >= 0 else -floor(-n), size)
+        )
     if dtype == ir.DataType.BOOL:
         return 1 - sizes.equal(size, 0)
     raise Unknowable
@@ -92,7 +101,9 @@ def _slice(x: Operands, _: tuple[int, ...]) -> Any:
     return data[tuple(index)]
 
 
-def _reduction(function: Callable[[Size, Size], Size]) -> Callable[[Operands, tuple[int, ...]], Any]:
+def _reduction(
+    function: Callable[[Size, Size], Size],
+) -> Callable[[Operands, tuple[int, ...]], Any]:
     def rule(x: Operands, shape: tuple[int, ...]) -> Any:
         inexact = function in (operator.add, operator.mul) and x.fact(0).kind.dtype in _FLOATS
         if math.prod(shape) != 1 or inexact or not x.contents().size:
@@ -103,19 +114,29 @@ def _reduction(function: Callable[[Size, Size], Size]) -> Callable[[Operands, tu
 
 
 def _gather(x: Operands, _: tuple[int, ...]) -> Any:
-    return np.take(x.contents(), np.array(x.numbers(1), np.int64).reshape(x.contents(1).shape), x.attribute("axis", 0))
+    return np.take(
+        x.contents(),
+        np.array(x.numbers(1), np.int64).reshape(x.contents(1).shape),
+        x.attribute("axis", 0),
+    )
 
 
 _MOVES: dict[str, Callable[[Operands, tuple[int, ...]], Any]] = {
-    **dict.fromkeys(("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), lambda x, _: x.contents()),
+    **dict.fromkeys(
+        ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"), lambda x, _: x.contents()
+    ),
     "Shape": lambda x, _: x.shape()[x.attribute("start", 0) : x.attribute("end")],
     "Size": lambda x, _: math.prod(x.shape()),
     "Gather": _gather,
     "Slice": _slice,
-    "Concat": lambda x, _: np.concatenate([x.contents(i) for i in range(len(x.node.inputs))], x.attribute("axis")),
+    "Concat": lambda x, _: np.concatenate(
+        [x.contents(i) for i in range(len(x.node.inputs))], x.attribute("axis")
+    ),
     "Transpose": lambda x, _: x.contents().transpose(x.attribute("perm")),
     "Expand": lambda x, shape: np.broadcast_to(x.contents(), shape),
-    "ConstantOfShape": lambda x, shape: np.full(shape, 0 if (v := x.attribute("value")) is None else v.numpy().item()),
+    "ConstantOfShape": lambda x, shape: np.full(
+        shape, 0 if (v := x.attribute("value")) is None else v.numpy().item()
+    ),
     "ReduceMax": _reduction(sizes.maximum),
     "ReduceMin": _reduction(sizes.minimum),
     "ReduceProd": _reduction(operator.mul),

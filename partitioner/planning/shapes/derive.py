@@ -36,7 +36,9 @@ def derive(
             break
         asked |= wanted
         for fill in (1,) if samples else (1, 0):  # 1 is a valid mask; 0 is a valid index
-            made = [synthesise(model.signature, ranges, samples, at, fill) for at in (OPT, MIN, MAX)]
+            made = [
+                synthesise(model.signature, ranges, samples, at, fill) for at in (OPT, MIN, MAX)
+            ]
             if all(given.shapes[MIN] == given.shapes[MAX] for given in ranges.values()):
                 del made[1:]
             feeds = list({id(feed): feed for feed in (*made, *samples)}.values())
@@ -46,7 +48,9 @@ def derive(
         for run, words in seen.failures.items():
             for number, sample in enumerate(samples, 1):
                 if feeds[run] is sample:
-                    raise FeedError(f"the model fails on sample {number}: {words}; correct the sample")
+                    raise FeedError(
+                        f"the model fails on sample {number}: {words}; correct the sample"
+                    )
         analysis = Analysis(model, ranges, sizing, seen)
     if seen.failures:
         words = next(iter(seen.failures.values()))
@@ -55,5 +59,7 @@ def derive(
             "check the input ranges, or give real inputs with --sample"
         )
     elif not samples and any(analysis.fact(value).sampled for value in analysis.from_data & asked):
-        model.notes.append("some sizes depend on data and were taken from generated inputs; give real ones with --sample")
+        model.notes.append(
+            "some sizes depend on data and were taken from generated inputs; give real ones with --sample"
+        )
     return analysis, seen

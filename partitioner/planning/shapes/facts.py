@@ -40,7 +40,9 @@ class Fact:
     @property
     def fixed(self) -> tuple[int | None, ...] | None:
         """The dimensions that do not vary within the ranges."""
-        return self.shape and tuple(lo(size) if lo(size) == hi(size) else None for size in self.shape)
+        return self.shape and tuple(
+            lo(size) if lo(size) == hi(size) else None for size in self.shape
+        )
 
     @property
     def shape_range(self) -> Range | None:
@@ -59,7 +61,9 @@ class Fact:
 
     @property
     def sampled(self) -> bool:
-        return is_sampled([*(self.shape or ()), *(() if self.contents is None else self.contents.flat)])
+        return is_sampled(
+            [*(self.shape or ()), *(() if self.contents is None else self.contents.flat)]
+        )
 
 
 def _range(sizes: Sequence[Size], floor: float) -> Range | None:

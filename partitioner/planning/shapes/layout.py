@@ -22,6 +22,7 @@ from partitioner.planning.shapes.size import (
     maximum,
     minimum,
     monotone,
+    opt,
     quotient,
 )
 
@@ -64,7 +65,7 @@ def _reshape(x: Operands) -> Shapes:
         if not x.attribute("allowzero") and axis < len(old) and lo(size) == 0:
             # A 0 copies the old size, which keeps the volume only if the tensor is empty.
             others = [own for index, own in enumerate(old) if index != axis]
-            if size == 0 or (size != old[axis] and any(lo(own) == 0 for own in others)):
+            if size != old[axis] and (opt(size) == 0 or any(lo(own) == 0 for own in others)):
                 new[axis] = choose(equal(size, 0), old[axis], size)
     if -1 in new:
         rest = math.prod(size for size in new if size != -1)
@@ -108,7 +109,9 @@ def _transpose(x: Operands) -> Shapes:
 @shape_rule("Concat")
 def _concat(x: Operands) -> Shapes:
     shapes = [x.shape(index) for index in range(len(x.node.inputs))]
-    joined = [min(column, key=lambda size: hi(size) - lo(size)) for column in zip(*shapes, strict=True)]
+    joined = [
+        min(column, key=lambda size: hi(size) - lo(size)) for column in zip(*shapes, strict=True)
+    ]
     joined[x.attribute("axis")] = sum(shape[x.attribute("axis")] for shape in shapes)
     return [joined]
 

@@ -16,11 +16,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from partitioner.engines.cpu import OrtError, OrtModel, Settings
-from partitioner.errors import ModelError
 from partitioner.model.extract import extract
 from partitioner.model.graph import Model, Reads, branches, is_if, name_of, written
 from partitioner.model.infer import kind_in
 from partitioner.model.kinds import UNKNOWN, Kind, parse_type
+from partitioner.model.reference import NotRunnable
 from partitioner.model.signature import Feed
 from partitioner.model.weights import WeightStore
 from partitioner.planning.shapes.facts import SMALL
@@ -58,7 +58,9 @@ class Observer:
     peaks: bool = False
     keep: set[ir.Value] = field(default_factory=set)
 
-    def __call__(self, feeds: Sequence[Feed], wanted: Collection[Hashable], once: Collection[Hashable] = ()) -> Observations:
+    def __call__(
+        self, feeds: Sequence[Feed], wanted: Collection[Hashable], once: Collection[Hashable] = ()
+    ) -> Observations:
         """The wanted values in `once` are needed from the first feed only."""
         self._seen, self._reads = Observations(), Reads()
         self._chosen: set[ir.Node] = set()
@@ -92,7 +94,9 @@ class Observer:
     def _run(self, graph: ir.Graph, runs: dict[int, Values], taken: bool) -> None:
         chosen = (node for node in graph if node in self._chosen)
         nodes = sorted(chosen, key=lambda node: node not in self._every_run)  # ancestors stay first
-        last_read = {value: index for index, node in enumerate(nodes) for value in self._reads(node)}
+        last_read = {
+            value: index for index, node in enumerate(nodes) for value in self._reads(node)
+        }
         last_read.update(dict.fromkeys(graph.outputs, len(nodes)))
         start = 0
         shared = sum(node in self._every_run for node in nodes)
@@ -102,7 +106,10 @@ class Observer:
             if node in self._opened:
                 self._branch(node, runs, taken)
                 start = index + 1
-            elif index + 1 in (len(nodes), shared, start + _SEGMENT) or nodes[index + 1] in self._opened:
+            elif (
+                index + 1 in (len(nodes), shared, start + _SEGMENT)
+                or nodes[index + 1] in self._opened
+            ):
                 segment, start = nodes[start : index + 1], index + 1
                 kept = {v for n in segment for v in written(n) if last_read.get(v, 0) > index}
                 self._segment(segment, kept, runs, taken)
@@ -111,27 +118,47 @@ class Observer:
         """A branch that no run takes is tried anyway, for the sake of its shapes."""
         condition = node.inputs[0]
         for side, body in zip((True, False), branches(node), strict=True):
-            own = {r: values for r, values in runs.items() if condition in values and np.all(values[condition]) == side}
+            own = {
+                r: values
+                for r, values in runs.items()
+                if condition in values and np.all(values[condition]) == side
+            }
             inner = {run: dict(values) for run, values in (own or runs).items()}
             self._run(body, inner, taken and bool(own))
             for source, target in zip(body.outputs, node.outputs, strict=True):
                 if (kind := self._kind(source)).known:
-                    self._seen.kinds[target] = kind
+                    self._seen.kinds[target] = kind.shapeless()
             for run, values in own.items():
                 pairs = zip(body.outputs, node.outputs, strict=True)
-                results = {target: inner[run][source] for source, target in pairs if source in inner[run]}
+                results = {
+                    target: inner[run][source] for source, target in pairs if source in inner[run]
+                }
                 values.update(results)
                 self._record(run, results)
 
-    def _segment(self, nodes: list[ir.Node], kept: set[ir.Value], runs: dict[int, Values], taken: bool) -> None:
+    def _segment(
+        self, nodes: list[ir.Node], kept: set[ir.Value], runs: dict[int, Values], taken: bool
+    ) -> None:
         made = dict.fromkeys(value for node in nodes for value in written(node))
         read = (value for node in nodes for value in self._reads(node))
         inputs = {v: self._kind(v) for v in read if v not in made and v.const_value is None}
         if untyped := [value for value in made if not self._kind(value).known]:
-            types = self._load(extract(self.model, nodes, inputs, dict.fromkeys(untyped, UNKNOWN), self.store.write)).types
+            types = self._load(
+                extract(
+                    self.model, nodes, inputs, dict.fromkeys(untyped, UNKNOWN), self.store.write
+                )
+            ).types
             self._seen.kinds.update((value, parse_type(types[name_of(value)])) for value in untyped)
-        fetched = [value for value in made if value in kept or value in self.sizing or value in self.keep]
-        proto = extract(self.model, nodes, inputs, {v: self._kind(v) for v in fetched}, self.store.write)
+        fetched = [
+            value for value in made if value in kept or value in self.sizing or value in self.keep
+        ]
+        proto = extract(
+            self.model,
+            nodes,
+            inputs,
+            {v: self._kind(v).shapeless() for v in fetched},
+            self.store.write,
+        )
         tensors = [value for value in made if self._kind(value).dtype and value not in kept]
         measured = [v for v in tensors if kind_in(self.model, v).static is None]
         floats = [v for v in made if self.peaks and self._kind(v).dtype == ir.DataType.FLOAT]
@@ -144,7 +171,9 @@ class Observer:
             if not all(value in values for value in inputs):
                 continue
             try:
-                results = iter(session.run_within({name_of(v): values[v] for v in inputs}, _SECONDS))
+                results = iter(
+                    session.run_within({name_of(v): values[v] for v in inputs}, _SECONDS)
+                )
             except OrtError as error:
                 if taken:
                     self._seen.failures.setdefault(run, str(error))
@@ -170,11 +199,11 @@ class Observer:
         try:
             return OrtModel(proto.SerializeToString(), settings, self.store.folder)
         except OrtError as error:
-            raise not_runnable(error) from error
+            raise NotRunnable(error) from error
 
     def _kind(self, value: ir.Value) -> Kind:
         kind = kind_in(self.model, value)
-        return (kind if kind.known else self._seen.kinds.get(value, UNKNOWN)).shapeless()
+        return kind if kind.known else self._seen.kinds.get(value, UNKNOWN)
 
     def _record(self, run: int, values: Values) -> None:
         for value, array in values.items():
@@ -185,13 +214,6 @@ class Observer:
                 if value in self.sizing and array.size <= SMALL:
                     self._seen.small.setdefault(value, {})[run] = array
                 if self.peaks and array.dtype == np.float32 and array.size:
-                    self._seen.peaks[value] = max(self._seen.peaks.get(value, 0.0), float(np.abs(array).max()))
-
-
-def not_runnable(error: OrtError) -> ModelError:
-    remedy = (
-        "if it is a custom operator, name its library with --custom-op-library"
-        if "not a registered function/op" in str(error)
-        else "the model must run on ONNX Runtime's CPU provider first"
-    )
-    return ModelError(f"ONNX Runtime cannot load the model: {str(error).rstrip('.')}; {remedy}")
+                    self._seen.peaks[value] = max(
+                        self._seen.peaks.get(value, 0.0), float(np.abs(array).max())
+                    )

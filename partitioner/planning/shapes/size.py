@@ -19,7 +19,7 @@ from weakref import WeakValueDictionary
 _MOST_TERMS = 64
 
 
-class Unknowable(Exception):  # noqa: N818
+class Unknowable(Exception):
     """No sound statement can be made here, so the size must be observed."""
 
 
@@ -114,7 +114,9 @@ def origins(sizes: Iterable[Size]) -> frozenset[Hashable]:
     return frozenset().union(*(size.origins for size in sizes if isinstance(size, Expr)))
 
 
-def derived(name: Hashable, operands: tuple[Size, ...], low: float, middle: float, high: float) -> Size:
+def derived(
+    name: Hashable, operands: tuple[Size, ...], low: float, middle: float, high: float
+) -> Size:
     """The result of an operation, with bounds that the caller has worked out."""
     sampled = is_sampled(operands)
     if low == high and not sampled:
@@ -127,8 +129,12 @@ def derived(name: Hashable, operands: tuple[Size, ...], low: float, middle: floa
 
 def monotone(name: Hashable, function: Callable[..., Any], *operands: Size) -> Size:
     """The result of a function that is monotone in each operand while the others are held."""
-    corners = [function(*corner) for corner in itertools.product(*((lo(x), hi(x)) for x in operands))]
-    low, high = (-math.inf, math.inf) if any(map(math.isnan, corners)) else (min(corners), max(corners))
+    corners = [
+        function(*corner) for corner in itertools.product(*((lo(x), hi(x)) for x in operands))
+    ]
+    low, high = (
+        (-math.inf, math.inf) if any(map(math.isnan, corners)) else (min(corners), max(corners))
+    )
     return derived(name, operands, low, function(*map(opt, operands)), high)
 
 
@@ -162,10 +168,14 @@ def floor_divide(top: Size, bottom: Size) -> Size:
     if (exact := quotient(top, bottom)) is not None:
         return exact
     if isinstance(bottom, int):  # (2 * S + 3) // 2 is S + 1
-        whole = _size({m: c // bottom for m, c in _terms(top).items() if c % bottom == 0 or m == _ONE})
+        whole = _size(
+            {m: c // bottom for m, c in _terms(top).items() if c % bottom == 0 or m == _ONE}
+        )
         if whole != 0:
             return whole + floor_divide(top - whole * bottom, bottom)
-    return monotone("//", lambda a, b: a if math.isinf(a) else 0 if math.isinf(b) else a // b, top, bottom)
+    return monotone(
+        "//", lambda a, b: a if math.isinf(a) else 0 if math.isinf(b) else a // b, top, bottom
+    )
 
 
 def ceil_divide(top: Size, bottom: Size) -> Size:

@@ -69,7 +69,9 @@ def _generated(dtype: np.dtype[Any], shape: tuple[int, ...], fill: int) -> NDArr
     return np.full(shape, fill, dtype)
 
 
-def _with_lengths(name: str, array: NDArray[Any], lengths: list[tuple[int | None, int]]) -> NDArray[Any]:
+def _with_lengths(
+    name: str, array: NDArray[Any], lengths: list[tuple[int | None, int]]
+) -> NDArray[Any]:
     """An integer that holds another input's length follows that length."""
     if array.dtype.kind != "i" or array.ndim > 1 or not array.size:
         return array

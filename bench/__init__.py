@@ -1,0 +1,1 @@
+"""Long runs, whose results are in docs/benchmarks.md. Run each with `python -m bench.NAME`."""
