@@ -1,4 +1,4 @@
-"""Builds real models and compares each bundle with ONNX Runtime: python -m bench.corpus_models FOLDER
+"""Builds real models and compares them with ONNX Runtime: python -m bench.corpus_models FOLDER
 
 FOLDER is filled by bench/corpus/fetch.py and export.py. Each bundle runs at its min, opt and max
 shapes, through its twins and on the simulated GPU.
@@ -80,7 +80,8 @@ def main():
     arguments = parser.parse_args()
     folder, failed = arguments.folder, False
     print(
-        "| Model | Strategy | Engines | Lower bound | GPU share of FLOPs | Largest error | Build, s |\n|---|---|---|---|---|---|---|"
+        "| Model | Strategy | Engines | Lower bound | GPU share of FLOPs | Largest error | Build, "
+        "s |\n|---|---|---|---|---|---|---|"
     )
     for name in arguments.names:
         for strategy in arguments.strategy or ("fewest", "auto"):
@@ -90,7 +91,10 @@ def main():
             seconds, summary = time.perf_counter() - start, plan.summary
             largest, problems = check(folder, name, bundle, plan)
             failed |= bool(problems)
-            figures = f"{summary.engines} | {summary.engine_lower_bound} | {summary.gpu_flop_share:.2%} | {largest:.1g} | {seconds:.0f}"
+            figures = (
+                f"{summary.engines} | {summary.engine_lower_bound} | {summary.gpu_flop_share:.2%} "
+                f"| {largest:.1g} | {seconds:.0f}"
+            )
             print(f"| {name} | {strategy} | {figures} |", *problems, sep="\n    ", flush=True)
     return failed
 

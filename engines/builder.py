@@ -1,4 +1,4 @@
-"""Parses and builds with TensorRT. It runs in the worker, because TensorRT can abort its process."""
+"""Parses and builds. This runs in the worker, because TensorRT can abort its process."""
 
 from __future__ import annotations
 

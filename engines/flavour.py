@@ -60,7 +60,8 @@ def load_plugins(trt: Any, libraries: Sequence[str]) -> None:
             ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
         except OSError as error:
             raise OptionError(
-                f"cannot load the plugin library {library}: {error}; name one built for this TensorRT"
+                f"cannot load the plugin library {library}: {error}; name one built for this "
+                "TensorRT"
             ) from error
 
 

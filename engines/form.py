@@ -1,4 +1,4 @@
-"""Turns a block's ONNX model into a request: positional names, and only the varying axes dynamic."""
+"""A block's ONNX model as a request: positional names, and only the varying axes dynamic."""
 
 from __future__ import annotations
 

@@ -57,6 +57,8 @@ class Pool:
         with self._worker(_BASE_BYTES + _COPIES_OF_WEIGHTS * weight_bytes) as worker:
             worker.greeting()
             answer = worker.exchange(job, seconds)
+        if self._closed:
+            raise DeviceError("the build was stopped")
         if answer.errno:
             raise OSError(answer.errno, answer.problem, job.target)
         return answer.reply or Reply(answer.problem, transient=True)

@@ -32,15 +32,18 @@ class Loader:
         here = f"sm_{device.info.capability}"
         if toolchain.version != self.trt.__version__:
             raise DeviceError(
-                f"the engines were built by {toolchain}, and {self.trt.__version__} is installed; {REBUILD}"
+                f"the engines were built by {toolchain}, and {self.trt.__version__} is installed; "
+                f"{REBUILD}"
             )
         if toolchain.platform != flavour.this_platform():
             raise DeviceError(
-                f"the engines were built for {toolchain.platform}, and this is {flavour.this_platform()}; {REBUILD}"
+                f"the engines were built for {toolchain.platform}, and this is "
+                f"{flavour.this_platform()}; {REBUILD}"
             )
         if toolchain.target not in (flavour.PORTABLE, here):
             raise DeviceError(
-                f"the engines were built for {toolchain.target}, and the {device.info.name} is {here}; {REBUILD}"
+                f"the engines were built for {toolchain.target}, and the {device.info.name} is "
+                f"{here}; {REBUILD}"
             )
         self._logger = flavour.logger(self.trt)
         flavour.load_plugins(self.trt, plugins)
@@ -73,7 +76,8 @@ class Loader:
                 remedy = f"install classic TensorRT with `pip install tensorrt`, and {REBUILD}"
             words = ", ".join(causes) or self.last_error()
             raise DeviceError(
-                f"TensorRT-RTX cannot run the engines on the {self.device.info.name} ({words}); {remedy}"
+                f"TensorRT-RTX cannot run the engines on the {self.device.info.name} ({words}); "
+                f"{remedy}"
             )
 
 
@@ -114,7 +118,7 @@ class Engine:
     def context(self, *, eager: bool = False) -> Context:
         """With TensorRT-RTX, this compiles the kernels that the runtime cache lacks.
 
-        For a new shape it then runs general kernels, and swaps in better ones once they have compiled
+        For a new shape it then runs general kernels, and swaps in better ones that it compiles
         in the background. An `eager` context waits for those instead, as a CUDA graph needs.
         """
         how = self._configs.get(
@@ -146,7 +150,7 @@ class Context:
     def configure(
         self, shapes: Sequence[Shape], addresses: Sequence[int]
     ) -> tuple[list[Shape | None], int]:
-        """Set the inputs. Returns the outputs' shapes, None where data decides, and the scratch size.
+        """Set the inputs. Returns the output shapes (None where data decides) and scratch size.
 
         The values of inputs on the host must be in place, since shapes are computed from them.
         """

@@ -25,6 +25,10 @@ class GpuInfo:
     memory: int
     driver: int  # the newest CUDA that it supports: 13000 for 13.0
 
+    @property
+    def cuda(self) -> str:
+        return f"{self.driver // 1000}.{self.driver % 1000 // 10}"
+
 
 class Device(Protocol):
     """A GPU's primary context, which TensorRT, torch and CuPy also use.

@@ -105,7 +105,8 @@ class NonMaxSuppression(Operator):
         (corners, scores), settings = inputs, self._settings
         if len(scores.shape) != 3 or corners.shape != (scores.shape[0], scores.shape[2], 4):
             raise Declined(
-                f"boxes of shape {list(corners.shape)} do not fit scores of shape {list(scores.shape)}"
+                f"boxes of shape {list(corners.shape)} do not fit scores of shape "
+                f"{list(scores.shape)}"
             )
         batches, classes, boxes = scores.shape
         groups, words, tiles = batches * classes, _blocks(boxes, 64), _blocks(boxes, THREADS)

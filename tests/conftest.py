@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 import tempfile
@@ -61,6 +62,7 @@ def build(tmp_path):
 def gpu():
     with simulated() as device:
         yield device
+        gc.collect()  # device arrays must be freed on the GPU that made them
 
 
 @pytest.fixture

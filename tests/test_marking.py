@@ -8,7 +8,9 @@ import partitioner
 from partitioner.build.service import Service
 from partitioner.engines.form import engine_form
 from partitioner.model import vocabulary
+from partitioner.model.normalise import tidy
 from partitioner.planning.options import Options
+from partitioner.planning.rules import Rules
 from tests.models import check, engines, f32, i64, layout, model, noise, reasons
 
 LOOP = """(float[2] x, int64 n) => (float[2] y, float[?, 2] all) {{
@@ -27,13 +29,6 @@ REFUSED = {
         "domain",
         "com.microsoft::Trilu",
     ),
-    "unknown attribute": (
-        "(float[2] x) => (y) { y = Relu<leak=0.5>(x) }",
-        17,
-        {},
-        "mistranslated",
-        "leak=0.5",
-    ),
     **{
         f"{op} layout": (
             RECURRENT.format(op=op),
@@ -50,13 +45,6 @@ REFUSED = {
         {},
         "mistranslated",
         "mode='CRD'",
-    ),
-    "MVN epsilon": (
-        "(float[1, 2, 2, 2] x) => (y) { y = MeanVarianceNormalization<epsilon=0.5>(x) }",
-        17,
-        {},
-        "mistranslated",
-        "epsilon",
     ),
     "MaxPool": (
         POOL.format(op="MaxPool", size=2, k=1, more=""),
@@ -178,6 +166,18 @@ def test_the_harmless_form_of_a_refused_node_is_taken(build, text, weights):
     bundle, plan = build(proto)
     assert (plan.summary.engines, plan.fallbacks) == (1, [])
     check(bundle, proto, {"x": noise(*plan.input_ranges["x"][0])})
+
+
+@pytest.mark.parametrize(
+    ("op", "name"), [("Relu", "leak"), ("MeanVarianceNormalization", "epsilon")]
+)
+def test_an_attribute_that_is_not_allowed_is_refused_should_onnx_runtime_ever_take_it(op, name):
+    prepared = tidy(model(f"(float[1, 2, 2, 2] x) => (y) {{ y = {op}<{name}=0.5>(x) }}"))
+    rejection = Rules(prepared, None, plugins=False)(prepared.graph[0])
+    assert (rejection.reason, rejection.detail) == (
+        "mistranslated",
+        f"TensorRT would ignore {name}=0.5",
+    )
 
 
 def test_an_unchecked_opset_is_not_trusted(monkeypatch):

@@ -121,14 +121,16 @@ class TestTheBuildChecksNumbers:
         assert not live_gpu.leaks
 
     def test_a_node_that_is_wrong_only_in_float16_goes_to_float32(self, build, live_gpu):
-        proto = model(
-            "(float[4] x) => (float[4] y) { big = Add(x, offset) back = Sub(big, offset) y = Relu(back) }",
-            offset=f32(4096),
-        )
-        feed = {"x": f32([0.3, 0.7, 1.1, 2.9])}
-        bundle, plan = build(proto, samples=[feed], precision="fp16")
-        assert (list(plan.blocks[0].float32_nodes), plan.fallbacks) == (["big", "back"], [])
-        check(bundle, proto, feed, tolerance=2e-3)
+        def halves_tanh(twin):
+            graph = onnx.shape_inference.infer_shapes(twin).graph
+            halved = {
+                info.name for info in graph.value_info if info.type.tensor_type.elem_type == 10
+            }
+            return any(node.op_type == "Tanh" and node.input[0] in halved for node in graph.node)
+
+        live_gpu.wrong = halves_tanh
+        _, plan = build(self.PROTO, samples=[{"x": noise(4)}], precision="fp16")
+        assert (list(plan.blocks[0].float32_nodes), plan.fallbacks) == (["b"], [])
 
     def test_without_samples_it_says_so(self, build, live_gpu):
         assert build(self.PROTO)[1].notes == [

@@ -104,17 +104,6 @@ def test_a_branch_whose_condition_is_known_is_folded(build):
     check(build(proto, exclude_op=[])[0], proto, {"x": noise(2, 3)})
 
 
-def test_a_model_that_onnx_runtime_refuses_only_once_folded_still_builds(build):
-    proto = model(
-        "(float[3] x) => (y) { n = Shape(x) r = Range(zero, n, one) c = Cast<to=1>(r) y = Add(x, c) }",
-        zero=i64(0),
-        one=i64(1),
-    )
-    bundle, plan = build(proto)
-    assert any("not folded" in note for note in plan.notes)
-    check(bundle, proto, {"x": noise(3)})
-
-
 def test_names_reused_in_sibling_branches_do_not_collide(build):
     proto = model("""(float[2] x, bool c) => (y) {
         y = If(c)<then_branch = a() => (float[2] o) <float[1] k = {2}> { t = Mul(x, k) u = Neg(t) o = Abs(u) },

@@ -26,7 +26,10 @@ def advise(job: Job, current: Partition) -> list[Advice]:
     for words, other in _alternatives(job, current):
         gain = current.predicted_ns - other.predicted_ns
         if gain > _WORTH_SAYING * current.predicted_ns:
-            count = f"{current.engines} engine{'s become' if current.engines != 1 else ' becomes'} {other.engines}"
+            count = (
+                f"{current.engines} engine{'s become' if current.engines != 1 else ' becomes'} "
+                f"{other.engines}"
+            )
             effect = (
                 count
                 if other.engines != current.engines

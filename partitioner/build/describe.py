@@ -48,7 +48,8 @@ def describe(
             rejection.reason == "unprofitable" for rejection in partition.fallbacks.values()
         )
         notes.append(
-            "nothing is worth offloading: the model is predicted to run fastest on the CPU; --strategy fewest offloads it anyway"
+            "nothing is worth offloading: the model is predicted to run fastest on the CPU; "
+            "--strategy fewest offloads it anyway"
             if declined
             else "nothing can be offloaded, so the whole model runs on the CPU"
         )

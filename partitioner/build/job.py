@@ -68,7 +68,7 @@ class Job:
         if block.device == TENSORRT and self.options.precision == "fp16":
             pairs = self.halver(block.nodes, block.outputs, self.is_halved)
             nodes, owners = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        return self.subgraphs.onnx(nodes, block.inputs, block.outputs), owners
+        return self.subgraphs.as_onnx(nodes, block.inputs, block.outputs), owners
 
 
 def with_job(source: Source, options: Options, service: Service, work: Callable[[Job], T]) -> T:

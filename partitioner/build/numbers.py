@@ -1,4 +1,4 @@
-"""Checks of numbers during a build: each engine against its nodes, and the effect of dequantising."""
+"""A build's checks of numbers: each engine against its nodes, and the effect of dequantising."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class _Checker:
         return self._verdicts[key]
 
     def _check(self, block: Block, outcome: Outcome) -> Failure | None:
-        """The reference is the block's own nodes, in their original precision, on the same inputs."""
+        """The reference is the block's own nodes, in their original precision."""
         job, subgraphs = self._job, self._job.subgraphs
         edges = [*block.inputs, *block.outputs]
         observe = Observer(job.model, subgraphs.store, self._custom_ops, set(), keep=set(edges))
@@ -93,7 +93,7 @@ def dequantization_note(job: Job) -> str:
     model, subgraphs = job.model, job.subgraphs
     settings = Settings(libraries(job.options.custom_op_libraries), optimise=False)
     outputs = list(dict.fromkeys(v for v in model.graph.outputs if v.producer() is not None))
-    proto = subgraphs.onnx(model.graph, model.graph.inputs, outputs)
+    proto = subgraphs.as_onnx(model.graph, model.graph.inputs, outputs)
     try:
         before = reference_model(job.source, settings)
         after = OrtModel(proto.SerializeToString(), settings, subgraphs.store.folder)

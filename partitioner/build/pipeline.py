@@ -45,7 +45,8 @@ def plan(model: Source, **options: Any) -> Plan:
             return with_job(model, settings, service, _plan)
     except OSError as error:
         raise BundleError(
-            f"cannot write to {tempfile.gettempdir()}: {error.strerror}; free some space, or set TMPDIR"
+            f"cannot write to {tempfile.gettempdir()}: {error.strerror}; free some space, or set "
+            "TMPDIR"
         ) from error
 
 
@@ -83,8 +84,9 @@ def _build(job: Job) -> Plan:
 
 
 def _write_models(job: Job, partition: Partition, result: Plan) -> set[str]:
-    """Each is loaded once, so that a bundle that cannot run is never written. Returns its weights."""
-    weights, folder = set(), job.service.folder
+    """Each is loaded once, so that no bundle that cannot run is written. Returns their weights."""
+    weights: set[str] = set()
+    folder = job.service.folder
     settings = Settings(libraries(job.options.custom_op_libraries), optimise=False, threads=1)
     for block, entry in zip(every_block(partition.blocks), all_blocks(result.blocks), strict=True):
         if entry.model is not None:

@@ -79,7 +79,8 @@ def remake(
         outcome = service.build(form.request)
         if outcome.reply.error:
             raise BundleError(
-                f"{service.toolchain} cannot build block {block.id}: {form.restore(outcome.reply.error)}; "
+                f"{service.toolchain} cannot build block {block.id}: "
+                f"{form.restore(outcome.reply.error)}; "
                 "run `partitioner build` on the model, which plans around such nodes"
             )
         log.info("Built the engine of block %s", block.id)

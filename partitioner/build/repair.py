@@ -62,15 +62,16 @@ def diagnose(
         node for node in block.nodes if len(node.op_type) > 3 and node.op_type.lower() in words
     ]
     suspects = [*failure.named[:_SUSPECTS], *(mentioned if len(mentioned) <= _SUSPECTS else ())]
-    if found := _confirmed(job, block, suspects, attempt):
+    if found := _confirmed(job, block, suspects, attempt, {}):
         return found
     log.info("Narrowing a failure among %d nodes: %s", len(block.nodes), failure.words)
     guilty, failure = _first_failing(job, block, failure, attempt, suspects)
     alike = [
         node for node in block.nodes if _context(node) == _context(guilty) and node is not guilty
     ]
-    found = _confirmed(job, block, alike, attempt, give_up=True)
-    return {guilty: Rejection(failure.reason, failure.words), **found}
+    return _confirmed(
+        job, block, alike, attempt, {guilty: Rejection(failure.reason, failure.words)}
+    )
 
 
 def apply(job: Job, verdicts: dict[ir.Node, Rejection]) -> None:
@@ -107,15 +108,20 @@ def _part(job: Job, block: Block, nodes: list[ir.Node]) -> Block:
 
 
 def _confirmed(
-    job: Job, block: Block, suspects: Sequence[ir.Node], attempt: Attempt, *, give_up: bool = False
+    job: Job,
+    block: Block,
+    suspects: Sequence[ir.Node],
+    attempt: Attempt,
+    known: dict[ir.Node, Rejection],
 ) -> dict[ir.Node, Rejection]:
-    """The suspects whose nearest ancestors work without them, and fail with them."""
+    """The `known` nodes, and each suspect that makes its nearest ancestors fail."""
     position = {node: index for index, node in enumerate(block.nodes)}
-    found: dict[ir.Node, Rejection] = {}
+    found = dict(known)
     for tried, suspect in enumerate(dict.fromkeys(suspects)):
-        if give_up and tried - len(found) >= _SUSPECTS:
+        if tried - len(found) >= 2 * _SUSPECTS:
             break
-        near, edge = [], [position[suspect]]
+        near: list[ir.Node] = []
+        edge = [position[suspect]]
         while edge and len(near) < _NEAREST:  # the latest first, which keeps the set convex
             near.append(node := block.nodes[edge.pop()])
             sources = (value.producer() for value in job.subgraphs.reads(node))

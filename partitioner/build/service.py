@@ -79,7 +79,7 @@ class Service:
 
     @property
     def jobs(self) -> int:
-        """Classic TensorRT times its kernels on the GPU, and builds that share it would mislead each other."""
+        """Classic TensorRT times kernels on the GPU, so builds at once would mislead each other."""
         return self._pool.jobs if self._chose_jobs or self.toolchain.flavour == "rtx" else 1
 
     def probe(self, request: Request) -> Reply:

@@ -53,7 +53,7 @@ class Cache:
         self._warned = False
 
     def get(self, kind: str, key: str, payload: IO[bytes] | None = None) -> bytes | None:
-        """The entry's record. Its payload is written to `payload`, and is valid only with a record."""
+        """The entry's record, or None. What is written to `payload` is valid only with one."""
         path = self.folder / f"{kind}-{key}"
         try:
             file = path.open("rb")
@@ -92,7 +92,10 @@ class Cache:
         except OSError as error:
             if not self._warned:
                 self._warned = True
-                words = f"cannot write to the cache {self.folder}: {error.strerror}; set --cache-dir or {FOLDER_VARIABLE}"
+                words = (
+                    f"cannot write to the cache {self.folder}: {error.strerror}; set --cache-dir "
+                    f"or {FOLDER_VARIABLE}"
+                )
                 warnings.warn(words, PartitionerWarning, stacklevel=2)
         finally:
             with contextlib.suppress(OSError):

@@ -24,7 +24,7 @@ _REMEDY = "copy the bundle again, or build it again"
 
 
 class Bundle:
-    """The plan and the ONNX models are read at once, so replacing the folder cannot mix two bundles."""
+    """The plan and the ONNX models are read at once, so that a swap cannot mix two bundles."""
 
     def __init__(self, path: PathLike, *, check_engines: bool = True) -> None:
         self.path = Path(path).expanduser().resolve()
@@ -62,7 +62,10 @@ class Bundle:
             return f"{given} does not exist; make it with `partitioner build MODEL -o {given}`"
         if self.path.is_file():
             return f"{given} is a file, and a bundle is a folder; make one with `partitioner build`"
-        return f"{given} is not a bundle: it has no {PLAN}; name a folder that `partitioner build` made"
+        return (
+            f"{given} is not a bundle: it has no {PLAN}; name a folder that `partitioner build` "
+            "made"
+        )
 
     def _decode(self, text: bytes) -> Plan:
         try:
@@ -135,8 +138,8 @@ class Bundle:
         except DecodeError as error:
             raise BundleError(f"{self.path / model} is not an ONNX model; {_REMEDY}") from error
         names = [(Path(model).parent / location).as_posix() for location in locations]
-        for name in names:
-            self._inside(name)
+        for location, name in zip(locations, names, strict=True):
+            self._inside(location if PureWindowsPath(location).anchor else name)
         return names
 
 

@@ -13,6 +13,9 @@ def wiring_problem(plan: Plan) -> str | None:
         return "its format or its TensorRT flavour is unknown"
     if len(set(ids)) != len(ids):
         return "two blocks have the same id"
+    for port in plan.signature.inputs:
+        if port.name not in plan.tensors or plan.tensors[port.name].type != port.type:
+            return f"the input {port.name!r} has no type, or two"
     inputs = {port.name for port in plan.signature.inputs}
     return _scope_problem(plan, plan.blocks, inputs, [port.name for port in plan.signature.outputs])
 
@@ -44,6 +47,7 @@ def _block_problem(plan: Plan, block: Block) -> str | None:
     if block.branches:
         sizes = [len(branch.outputs) for branch in block.branches]
         fits = sizes == [len(block.outputs)] * 2 and block.condition in block.inputs
+        fits = fits and plan.tensors[block.condition or ""].type == "tensor(bool)"
         return None if fits and block.device == "cpu" else "has branches that do not fit it"
     if block.model is None or (block.device == "tensorrt") != (block.engine is not None):
         return "lacks its model or its engine"

@@ -72,7 +72,8 @@ def staged(destination: PathLike, objection: Callable[[Path], str | None]) -> It
             else "check the path"
         )
         raise BundleError(
-            f"cannot write {target}: {error.strerror or error}; {remedy} and try again (whatever was there is unchanged)"
+            f"cannot write {target}: {error.strerror or error}; {remedy} and try again (whatever "
+            "was there is unchanged)"
         ) from error
 
 
@@ -130,7 +131,7 @@ def _swap(staging: Path, target: Path) -> None:
         and exchange(_AT_FDCWD, bytes(staging), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0
     ):
         return
-    # Some file systems cannot exchange. A kill between these renames leaves the old one aside, whole.
+    # Some file systems cannot exchange. A kill between these renames leaves the old one aside.
     aside = staging.with_suffix(".previous")
     target.rename(aside)
     try:

@@ -69,7 +69,8 @@ def list_cache(cache_dir: str | None) -> None:
         sizes[entry.kind].append(entry.size)
     click.echo(
         printable(
-            f"{store.folder}: {byte_size(sum(map(sum, sizes.values())))} of {byte_size(store.limit)}"
+            f"{store.folder}: {byte_size(sum(map(sum, sizes.values())))} of "
+            f"{byte_size(store.limit)}"
         )
     )
     for kind, own in sorted(sizes.items()):

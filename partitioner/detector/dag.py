@@ -42,7 +42,7 @@ class Dag:
         engine_cuts: Collection[int] = (),
         starters: Collection[int] = (),
     ) -> Dag:
-        """`reads[n]` holds the distinct tensors of node `n`; `starters` may only begin an engine."""
+        """`reads[n]` holds the distinct tensors of node `n`; `starters` only begin engines."""
         tensor = np.fromiter(chain.from_iterable(reads), np.int64)
         reader = np.repeat(np.arange(len(reads)), np.fromiter(map(len, reads), np.int64))
         cut = _mask(len(producer), cuts)[tensor]
@@ -64,7 +64,7 @@ class Dag:
         source = self.producer[self.tensor]
         inner = source != HOST
         parts = (source, self.reader, self.tensor, self.cut, self.engine_cut)
-        return Edges(*(part[inner] for part in parts))  # type: ignore[arg-type]
+        return Edges(*(part[inner] for part in parts))
 
     def tensors_with(self, edges: Mask) -> Mask:
         """The tensors that travel along at least one of the chosen edges."""

@@ -114,7 +114,7 @@ def _touches(dag: Dag, offloaded: Mask) -> tuple[Ints, Ints]:
 
 
 def _flip(dag: Dag, offloaded: Mask, group: Ints, count: int, costs: Costs) -> tuple[Ints, Ints]:
-    """Per group: what the GPU saves on compute, and the added price of copies if it changes side."""
+    """Per group: what the GPU saves on compute, and what copies add if it changes side."""
     member = group >= 0
     saving = np.bincount(group[member], (costs.cpu - costs.gpu)[member], count)
     tensor, node = _pins(dag)

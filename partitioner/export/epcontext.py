@@ -1,6 +1,6 @@
 """Writes one ONNX model in which each engine is an EPContext node.
 
-ONNX Runtime matches an engine's tensors to the node's by name, and a bundle's engines name theirs by
+ONNX Runtime matches an engine's tensors to the node's by name. A bundle's engines name theirs by
 position, so the engines are built again from the twins, with the model's names.
 """
 
@@ -77,21 +77,25 @@ def _check_expressible(plan: Plan) -> None:
     otherwise = "or use --format triton"
     if not plan.summary.engines:
         raise OptionError(
-            "the bundle has no engine to export; use the model as it is, or build with --strategy fewest"
+            "the bundle has no engine to export; use the model as it is, or build with --strategy "
+            "fewest"
         )
     for block in plan.blocks:
         if block.branches:
             raise OptionError(
-                f"block {block.id} is an If with GPU blocks inside, which EPContext cannot express; "
+                f"block {block.id} is an If with GPU blocks inside, which EPContext cannot "
+                "express; "
                 f"build with --exclude-node {block.nodes[0]!r}, {otherwise}"
             )
         if block.device == "cuda":
             raise OptionError(
-                f"block {block.id} is one of our kernels, which ONNX Runtime lacks; build without --kernels, {otherwise}"
+                f"block {block.id} is one of our kernels, which ONNX Runtime lacks; build without "
+                f"--kernels, {otherwise}"
             )
     if plan.toolchain.flavour == "classic" and len(plan.blocks) > 1:
         raise OptionError(
-            f"ONNX Runtime's TensorRT provider loads only a model that is one EPContext node, and the "
+            "ONNX Runtime's TensorRT provider loads only a model that is one EPContext node, and "
+            "the "
             f"bundle has {len(plan.blocks)} blocks; build with --tensorrt rtx, {otherwise}"
         )
 

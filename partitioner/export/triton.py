@@ -75,7 +75,8 @@ def _tensor(plan: Plan, side: str, port: Port, max_batch_size: int) -> str:
     if dtype is None or port.optional:
         if side == "input" and dtype is None:
             raise OptionError(
-                f"Triton takes only tensors, and {subject} is a {port.type}; change the model's inputs"
+                f"Triton takes only tensors, and {subject} is a {port.type}; change the model's "
+                "inputs"
             )
         if side == "output":  # it is served as one JSON string
             port = Port(port.name, "tensor(string)", [], True)
@@ -87,7 +88,8 @@ def _tensor(plan: Plan, side: str, port: Port, max_batch_size: int) -> str:
     if not port.ranked:
         if (typical := plan.tensors[port.name].shape) is None:
             raise OptionError(
-                f"Triton needs the rank of {subject}; declare it in the model, or build with --sample"
+                f"Triton needs the rank of {subject}; declare it in the model, or build with "
+                "--sample"
             )
         shape = [None] * len(typical)
     dims = [size if isinstance(size, int) and size > 0 else -1 for size in shape]
@@ -102,10 +104,12 @@ def _tensor(plan: Plan, side: str, port: Port, max_batch_size: int) -> str:
             and (most := plan.input_ranges[port.name][2][0]) < max_batch_size
         ):
             raise OptionError(
-                f"the bundle takes at most {most} rows of {subject}; lower --max-batch-size, or build with a wider range"
+                f"the bundle takes at most {most} rows of {subject}; lower --max-batch-size, or "
+                "build with a wider range"
             )
     fields = f"dims: {dims or [1]}" + " optional: true" * (side == "input" and port.optional)
-    return f'{side} {{ name: "{CEscape(port.name.encode(), False)}" data_type: TYPE_{_TYPES.get(dtype.name, dtype.name.upper())} {fields} }}'
+    name, kind = CEscape(port.name.encode(), False), _TYPES.get(dtype.name, dtype.name.upper())
+    return f'{side} {{ name: "{name}" data_type: TYPE_{kind} {fields} }}'
 
 
 def _not_an_export(folder: Path) -> str | None:

@@ -1,6 +1,6 @@
 """Serves the bundle in this folder from Triton's Python backend.
 
-Triton has no scalars, so they travel with the shape [1]. A sequence or map travels as one JSON string.
+Triton has no scalars, so they have the shape [1]. A sequence or map travels as one JSON string.
 """
 
 from __future__ import annotations
@@ -28,11 +28,8 @@ class TritonPythonModel:
             "cuda" if arguments["model_instance_kind"] == "GPU" else "cpu",
             device_id=int(arguments["model_instance_device_id"]),
             max_concurrency=1,
-            **{
-                name: parameters[name].split(":")
-                for name in ("custom_op_libraries", "plugin_libraries")
-                if name in parameters
-            },  # type: ignore[arg-type]
+            custom_op_libraries=parameters.get("custom_op_libraries", "").split(),
+            plugin_libraries=parameters.get("plugin_libraries", "").split(),
         )
         triton.Logger.log_info(
             f"partitioner: {arguments['model_instance_name']} runs on {self._session.device}"

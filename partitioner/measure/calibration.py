@@ -34,7 +34,10 @@ def measure_profile(index: int) -> dict[str, Any]:
         )
     except DeviceError as error:
         return {
-            "source": f"CPU measured on {environment(None, '')['cpu']}; GPU from data sheets, since {error}",
+            "source": (
+                f"CPU measured on {environment(None, '')['cpu']}; GPU from data sheets, since "
+                f"{error}"
+            ),
             **profile,
         }
 

@@ -54,7 +54,7 @@ class Text:
 
 
 def detector() -> Case:
-    """Convolutions score each cell of an image; NonZero picks the good ones; a head classifies them."""
+    """Convolutions score each cell of an image, NonZero picks some, and a head classifies them."""
     text = Text()
     features = text.convolutions("image", [3, 32, 64, 128, 128], [2, 2, 2, 1])
     text.lines += [

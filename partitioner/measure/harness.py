@@ -1,4 +1,4 @@
-"""Times a bundle beside its rivals: on the same inputs, in short turns, so that drift hits all alike."""
+"""Times a bundle beside its rivals, in short turns, so that drift hits all alike."""
 
 from __future__ import annotations
 
@@ -146,12 +146,18 @@ def environment(device: Device | None, tensorrt: str) -> dict[str, str | None]:
         processor = (
             Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t :")
         )
-    gpu = device and device.info
+    gpu = None
+    if device is not None:
+        gpu = (
+            f"{device.info.name} (sm_{device.info.capability}, driver for CUDA {device.info.cuda})"
+        )
     return {
-        "gpu": gpu
-        and f"{gpu.name} (sm_{gpu.capability}, driver for CUDA {gpu.driver // 1000}.{gpu.driver % 1000 // 10})",
+        "gpu": gpu,
         "cpu": f"{processor}, {os.cpu_count()} cores",
-        "versions": f"partitioner {partitioner.__version__}, {tensorrt}, ONNX Runtime {cpu.VERSION}, Python {platform.python_version()}",
+        "versions": (
+            f"partitioner {partitioner.__version__}, {tensorrt}, ONNX Runtime {cpu.VERSION}, "
+            f"Python {platform.python_version()}"
+        ),
     }
 
 

@@ -51,13 +51,19 @@ class Verification:
 
     def lines(self) -> Iterator[str]:
         for block, (name, found) in self.blocks.items():
-            yield f"{'ok  ' if found.passed else 'FAIL'} block {block} against its twin: {name!r} {found}"
+            yield (
+                f"{'ok  ' if found.passed else 'FAIL'} block {block} against its twin: {name!r} "
+                f"{found}"
+            )
         for name, found in self.outputs.items():
             yield f"{'ok  ' if found.passed else 'FAIL'} output {name!r} {found}"
         if self.departure:
             yield f"The first block that departs is {self.departure}"
         verdict = "matches" if self.passed else "differs from"
-        yield f"The bundle {verdict} ONNX Runtime on the uncut model (rtol {self.allowed.rtol:g}, atol {self.allowed.atol:g})."
+        yield (
+            f"The bundle {verdict} ONNX Runtime on the uncut model (rtol {self.allowed.rtol:g}, "
+            f"atol {self.allowed.atol:g})."
+        )
         yield from self.unchecked
 
 
@@ -103,11 +109,13 @@ def verify(
         reference = reference_model(model, settings)
     except OrtError as error:
         raise ModelError(
-            f"ONNX Runtime cannot load the model: {error}; name the model that the bundle was built from"
+            f"ONNX Runtime cannot load the model: {error}; name the model that the bundle was "
+            "built from"
         ) from error
     if set(reference.outputs) != set(actual):
         raise ModelError(
-            f"the model's outputs are {reference.outputs}, and the bundle's are {list(actual)}; name the model that the bundle was built from"
+            f"the model's outputs are {reference.outputs}, and the bundle's are {list(actual)}; "
+            "name the model that the bundle was built from"
         )
     expected = _run(reference, inputs)
     for name, value in actual.items():

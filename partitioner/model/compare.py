@@ -60,7 +60,8 @@ def compare(actual: Any, reference: Any, allowed: Tolerance) -> Difference:
     actual, reference = np.asarray(actual), np.asarray(reference)
     if (actual.dtype, actual.shape) != (reference.dtype, reference.shape):
         return _unlike(
-            f"is {actual.dtype}{list(actual.shape)}, and should be {reference.dtype}{list(reference.shape)}"
+            f"is {actual.dtype}{list(actual.shape)}, and should be "
+            f"{reference.dtype}{list(reference.shape)}"
         )
     if reference.dtype.kind not in "fiub":
         return Difference(True) if (actual == reference).all() else _unlike("holds other values")
@@ -80,7 +81,7 @@ def compare(actual: Any, reference: Any, allowed: Tolerance) -> Difference:
         # A quantile, since one huge mask value must not excuse errors in all the others.
         typical = min(
             float(np.sqrt(np.mean(np.minimum(magnitude, 1e150) ** 2))),
-            float(np.quantile(magnitude, 0.25)) + 1,
+            float(np.quantile(magnitude, 0.25, method="lower")) + 1,
         )
         passed = (error <= allowed.atol + allowed.rtol * (magnitude + typical)).all()
     else:

@@ -20,7 +20,18 @@ from partitioner.model.weights import write_inline
 _DATA_ELEMENTS = 64  # constants this small may decide a shape
 # The inference of some rarer operators reads an unknown size as 0, and reports a wrong static one.
 _SOUND_WHEN_DYNAMIC = (ATTRIBUTES.keys() - {"Attention"}) | set(
-    ["ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "OneHotEncoder", "OptionalGetElement", "QLinearConv", "QLinearMatMul", "RandomNormalLike", "RandomUniformLike", "Scaler"]
+    [
+        "ConvInteger",
+        "DynamicQuantizeLinear",
+        "MatMulInteger",
+        "OneHotEncoder",
+        "OptionalGetElement",
+        "QLinearConv",
+        "QLinearMatMul",
+        "RandomNormalLike",
+        "RandomUniformLike",
+        "Scaler",
+    ]
 )
 
 
@@ -99,7 +110,9 @@ def anonymous(model: Model, node: ir.Node) -> tuple[onnx.NodeProto, dict[str, on
 
 def kind_in(model: Model, value: ir.Value) -> Kind:
     if value.const_value is not None and value not in model.kinds:
-        model.kinds[value] = Kind(int(value.const_value.dtype), value.const_value.shape.numpy())
+        model.kinds[value] = Kind(
+            int(value.const_value.dtype), tuple(value.const_value.shape.numpy())
+        )
     return model.kinds.get(value, UNKNOWN)
 
 

@@ -30,7 +30,7 @@ from partitioner.model.structure import (
 
 
 def tidy(proto: onnx.ModelProto) -> Model:
-    """Sort, inline and name. Every node that the user wrote, or its inlined body, is still there."""
+    """Sort, inline and name. Every node that the user wrote, or its inlined body, remains."""
     proto, notes = readable(proto)
     input_types = {info.name: (Port.of(info), kind_of(info.type)) for info in proto.graph.input}
     outputs = [Port.of(info) for info in proto.graph.output]
@@ -114,10 +114,10 @@ def _import(proto: onnx.ModelProto) -> ir.Model:
     pending = [(proto.graph, imported.graph)]
     while pending:
         source, graph = pending.pop()
-        for original, node in zip(source.node, graph, strict=True):
-            node.name = original.name or None
+        for original, made in zip(source.node, graph, strict=True):
+            made.name = original.name or None
             pending += [
-                (a.g, node.attributes[a.name].value) for a in original.attribute if a.HasField("g")
+                (a.g, made.attributes[a.name].value) for a in original.attribute if a.HasField("g")
             ]
     return imported
 
@@ -153,7 +153,7 @@ def _check_nodes(model: Model) -> None:
         if not definition.min_input <= len(inputs) <= definition.max_input or not node.outputs:
             problem = f"has {len(inputs)} inputs and {len(node.outputs)} outputs"
         elif None in inputs and any(
-            value is None and formal.option.name == "Single"
+            value is None and formal.option == definition.FormalParameterOption.Single
             for value, formal in zip(inputs, definition.inputs, strict=False)
         ):
             problem = "omits a required input"

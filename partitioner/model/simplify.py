@@ -48,7 +48,7 @@ class Simplifier:
     def _freeze(self, graph: ir.Graph, node: ir.Node, tensors: Sequence[ir.TensorProtocol]) -> None:
         names = self._model.names
         for value, tensor in zip(written(node), tensors, strict=True):
-            self._model.kinds[value] = Kind(int(tensor.dtype), tensor.shape.numpy())
+            self._model.kinds[value] = Kind(int(tensor.dtype), tuple(tensor.shape.numpy()))
             if not value.is_graph_output():
                 value.const_value = tensor
                 continue
@@ -95,12 +95,12 @@ class Simplifier:
         for body in bodies(node):
             model.kinds.update(zip(body.inputs, self._body_inputs(node, body), strict=True))
             self(body)
-        results = [[kind_in(model, value) for value in body.outputs] for body in bodies(node)]
+        kinds = [[kind_in(model, value) for value in body.outputs] for body in bodies(node)]
         found = [declared(value) for value in node.outputs]
         if is_if(node):
-            found = [either(*pair) for pair in zip(*results, strict=False)]
+            found = [either(*pair) for pair in zip(*kinds, strict=False)]
         elif model.is_standard(node) and node.op_type in ("Loop", "Scan"):
-            found = [kind.shapeless() for kind in results[0][node.op_type == "Loop" :]]
+            found = [kind.shapeless() for kind in kinds[0][node.op_type == "Loop" :]]
         model.kinds.update(zip(node.outputs, found, strict=False))
 
     def _body_inputs(self, node: ir.Node, body: ir.Graph) -> list[Kind]:

@@ -1,4 +1,4 @@
-"""Gives each node a verdict: the user's exclusions first, then our rules, then TensorRT's parser."""
+"""A verdict for each node: the user's exclusions first, then our rules, then TensorRT's parser."""
 
 from __future__ import annotations
 
@@ -52,8 +52,11 @@ class Marker:
             if verdict := self._own_verdict(inner, shapes_known and is_if(node)):
                 if verdict.reason == Reason.CONTROL_FLOW:
                     return verdict
-                words = f"{inner.name!r} ({inner.op_type}) inside it cannot go to TensorRT: {verdict.detail}"
-                return Rejection(Reason.CONTROL_FLOW, words)
+                cause = (
+                    f"{inner.name!r} ({inner.op_type}) inside it cannot go to TensorRT: "
+                    f"{verdict.detail}"
+                )
+                return Rejection(Reason.CONTROL_FLOW, cause)
             if any(value.name in self._selection.cuts for value in inner.outputs):
                 return Rejection(
                     Reason.CONTROL_FLOW, f"--cut-at names an output of {inner.name!r} inside it"

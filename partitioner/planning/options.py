@@ -63,7 +63,7 @@ class Options:
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Options:
         fields = {field.name: field.default for field in dataclasses.fields(cls)}
-        found = {}
+        found: dict[str, Any] = {}
         for keyword, value in keywords.items():
             name = _PLURALS.get(keyword, keyword)
             if name not in fields:

@@ -1,4 +1,4 @@
-"""From verdicts to blocks: groups each graph, and plans the branches of an If that stays on the host."""
+"""From verdicts to blocks, for the top level and for the branches of each If on the host."""
 
 from __future__ import annotations
 
@@ -161,7 +161,8 @@ class Planner:
             more = "" if trade.price >= trade.saving else ", and would split other blocks"
             verdicts[index] = Rejection(
                 Reason.UNPROFITABLE,
-                f"on the GPU {subject} would save a predicted {trade.saving / 1e3:.1f} us of compute, "
+                f"on the GPU {subject} would save a predicted {trade.saving / 1e3:.1f} us of "
+                "compute, "
                 f"and add {trade.price / 1e3:.1f} us of copies and launches{more}",
             )
 

@@ -26,7 +26,7 @@ _STARTS = frozenset().union(*(chain[0] for chain in _CHAINS))
 
 def fused_values(nodes: Iterable[ir.Node]) -> set[ir.Value]:
     """The values that lie inside a chain."""
-    found = set()
+    found: set[ir.Value] = set()
     for node in nodes:
         if node.op_type in _STARTS:
             for chain in _CHAINS:

@@ -15,7 +15,22 @@ _LARGEST, _SMALLEST = 65504.0, 2.0**-14
 _MARGIN = 2  # other inputs will go further than the samples did
 _SWELLS = frozenset({"Exp", "Pow", "ReduceProd", "ReduceSumSquare"})
 _SHRINKS = frozenset(
-    ["Conv", "ConvTranspose", "Div", "Erf", "Gemm", "LayerNormalization", "Log", "LogSoftmax", "MatMul", "Reciprocal", "Sigmoid", "Softmax", "Sqrt", "Tanh"]
+    [
+        "Conv",
+        "ConvTranspose",
+        "Div",
+        "Erf",
+        "Gemm",
+        "LayerNormalization",
+        "Log",
+        "LogSoftmax",
+        "MatMul",
+        "Reciprocal",
+        "Sigmoid",
+        "Softmax",
+        "Sqrt",
+        "Tanh",
+    ]
 )
 _COUNTS = frozenset({"Cast", "Ceil", "Floor", "Mod", "Round"})  # a rounding error changes a count
 _ARITHMETIC = frozenset({"Add", "Clip", "Div", "Max", "Min", "Mul", "Sub"})
@@ -24,7 +39,7 @@ _ARITHMETIC = frozenset({"Add", "Clip", "Div", "Max", "Min", "Mul", "Sub"})
 def float32_reasons(
     model: Model, analysis: Analysis, peaks: Mapping[ir.Value, float]
 ) -> dict[ir.Node, str]:
-    """Why each node that computes in float32 must keep to it. The other such nodes may be halved."""
+    """Why each node must keep to float32. Other nodes that compute in it may be halved."""
 
     def floats(values: list[ir.Value]) -> list[ir.Value]:
         return [value for value in values if analysis.fact(value).kind.dtype == ir.DataType.FLOAT]

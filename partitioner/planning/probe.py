@@ -19,11 +19,31 @@ Ask = Callable[[Request], Reply]
 
 # These often parse and then fail to build, so their probes build.
 _BUILT = frozenset(
-    ["Attention", "DequantizeLinear", "If", "Loop", "NonMaxSuppression", "QuantizeLinear", "RoiAlign", "Scan", "TopK"]
+    [
+        "Attention",
+        "DequantizeLinear",
+        "If",
+        "Loop",
+        "NonMaxSuppression",
+        "QuantizeLinear",
+        "RoiAlign",
+        "Scan",
+        "TopK",
+    ]
 )
 # The parser looks at the values of these operators' float constants, not only at their shapes.
 _READS_FLOATS = frozenset(
-    ["DequantizeLinear", "Dropout", "NonMaxSuppression", "OneHot", "Pad", "QuantizeLinear", "Range", "Resize", "Upsample"]
+    [
+        "DequantizeLinear",
+        "Dropout",
+        "NonMaxSuppression",
+        "OneHot",
+        "Pad",
+        "QuantizeLinear",
+        "Range",
+        "Resize",
+        "Upsample",
+    ]
 )
 
 
@@ -81,7 +101,7 @@ class Prober:
         subgraphs, outputs = self._subgraphs, written(node)
         known = {v: self._shape_contents(v) for v in subgraphs.inputs([node])}
         inputs = [value for value, contents in known.items() if contents is None]
-        proto = subgraphs.onnx([node], inputs, outputs)
+        proto = subgraphs.as_onnx([node], inputs, outputs)
         proto.graph.initializer.extend(
             onnx.numpy_helper.from_array(contents, name_of(value))
             for value, contents in known.items()

@@ -34,11 +34,12 @@ def input_ranges(
     ports = {port.name: port for port in signature.inputs if port.dtype is not None}
     given = _given_shapes(options, ports)
     by_name = _given_dims(options, ports)
-    for name, triple in given.items():
-        for label, span in zip(_names(ports[name]), zip(*triple, strict=True), strict=False):
+    for name, stated in given.items():
+        for label, span in zip(_names(ports[name]), zip(*stated, strict=True), strict=False):
             if label is not None:
                 by_name.setdefault(label, span)
-    ranges, missing = {}, []
+    ranges: dict[str, InputRange] = {}
+    missing: list[Port] = []
     for name, port in ports.items():
         triple = given.get(name) or _implied(port, by_name, samples, notes)
         if triple is None and (port.ranked or not port.optional):
@@ -128,7 +129,8 @@ def _implied(
             sizes = [shape[axis] for shape in seen]
             spans.append((min(sizes), sizes[0], max(sizes)) if sizes else _DEFAULT_BATCH)
             notes.append(
-                f"axis {axis} of {port.name!r} has no range, so it gets {':'.join(map(str, spans[-1]))}"
+                f"axis {axis} of {port.name!r} has no range, so it gets "
+                f"{':'.join(map(str, spans[-1]))}"
                 f"{' from the samples' if seen else ''}; set one with --shape or --dim"
             )
         else:

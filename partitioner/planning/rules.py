@@ -23,7 +23,23 @@ from partitioner.planning.verdicts import Reason, Rejection
 _MAX_RANK = 8
 _TYPE = ir.DataType
 _INT8_OPS = frozenset(
-    ["Cast", "Concat", "DequantizeLinear", "Flatten", "Gather", "Identity", "QuantizeLinear", "Reshape", "Shape", "Size", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"]
+    [
+        "Cast",
+        "Concat",
+        "DequantizeLinear",
+        "Flatten",
+        "Gather",
+        "Identity",
+        "QuantizeLinear",
+        "Reshape",
+        "Shape",
+        "Size",
+        "Slice",
+        "Split",
+        "Squeeze",
+        "Transpose",
+        "Unsqueeze",
+    ]
 )
 _THROUGH_FLOAT = frozenset(
     ["Pow", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMean", "Resize", "Upsample"]
@@ -61,7 +77,10 @@ def _domain(rules: Rules, node: ir.Node) -> str | None:
         return "it calls a local function that could not be inlined"
     if rules.plugins and schema(node.op_type, "", vocabulary.NEWEST_OPSET) is None:
         return None
-    return f"{node.domain}::{node.op_type} is not a standard operator, and no rule lowers this form of it"
+    return (
+        f"{node.domain}::{node.op_type} is not a standard operator, and no rule lowers this form "
+        "of it"
+    )
 
 
 def _random(rules: Rules, node: ir.Node) -> str | None:
@@ -80,7 +99,10 @@ def _operator(rules: Rules, node: ir.Node) -> str | None:
 
 def _opset(rules: Rules, node: ir.Node) -> str | None:
     if (opset := rules.model.opsets[""]) > vocabulary.NEWEST_OPSET:
-        return f"opset {opset} is newer than {vocabulary.NEWEST_OPSET}, the last one checked against TensorRT"
+        return (
+            f"opset {opset} is newer than {vocabulary.NEWEST_OPSET}, the last one checked against "
+            "TensorRT"
+        )
     return None
 
 
@@ -105,7 +127,10 @@ def type_problem(rules: Rules, node: ir.Node, value: ir.Value) -> str | None:
     packed = op == "DequantizeLinear" and value.const_value is not None and kind.dtype == _TYPE.INT4
     if kind.dtype in vocabulary.TYPES or edge or packed:
         return None
-    return f"{value.name!r} is {element_name(kind.dtype) if kind.dtype else kind}, which an engine cannot take here"
+    return (
+        f"{value.name!r} is {element_name(kind.dtype) if kind.dtype else kind}, which an engine "
+        "cannot take here"
+    )
 
 
 def _types(rules: Rules, node: ir.Node) -> str | None:
@@ -115,7 +140,10 @@ def _types(rules: Rules, node: ir.Node) -> str | None:
 def rank_problem(rules: Rules, value: ir.Value) -> str | None:
     shape = rules.analysis.fact(value).shape
     if shape is None:
-        return f"the rank of {value.name!r} is unknown or varies, and TensorRT would read it as a scalar"
+        return (
+            f"the rank of {value.name!r} is unknown or varies, and TensorRT would read it as a "
+            "scalar"
+        )
     if len(shape) > _MAX_RANK:
         return f"{value.name!r} has rank {len(shape)}, and TensorRT takes at most {_MAX_RANK}"
     return None

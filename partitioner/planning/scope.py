@@ -103,4 +103,4 @@ class Scope:
 
 
 def _whole(nanoseconds: np.ndarray) -> Ints:
-    return np.minimum(nanoseconds, _MOST).astype(np.int64)
+    return np.asarray(np.minimum(nanoseconds, _MOST), np.int64)

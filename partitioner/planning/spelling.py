@@ -38,7 +38,8 @@ def shape_triple(subject: str, given: Any) -> Triple:
     for axis, sizes in enumerate(zip(low, middle, high, strict=True)):
         if list(sizes) != sorted(sizes):
             raise OptionError(
-                f"{subject} has {':'.join(map(str, sizes))} on axis {axis}; it needs MIN <= OPT <= MAX"
+                f"{subject} has {':'.join(map(str, sizes))} on axis {axis}; it needs MIN <= OPT "
+                "<= MAX"
             )
     return low, middle, high
 
@@ -85,13 +86,10 @@ def _shape(subject: str, given: Any) -> Sizes:
     if isinstance(given, str):
         words = re.split(r"\s*[xX\u00d7,*]\s*", given.strip().strip("[]()").strip().rstrip(","))
         given = [int(word) if re.fullmatch(r"[0-9]{1,12}", word) else word for word in words]
-    for size in given if _is_list(given) else [None]:
-        if (
-            isinstance(size, bool)
-            or not isinstance(size, numbers.Real)
-            or not 0 <= size <= _LARGEST
-            or size % 1
-        ):  # type: ignore[operator]
+    sizes = list(given) if _is_list(given) else [None]
+    for size in sizes:
+        number: Any = size if isinstance(size, numbers.Real) and not isinstance(size, bool) else -1
+        if not 0 <= number <= _LARGEST or number % 1:
             raise OptionError(
                 f"{subject} has the size {given if size is None else size!r}; write whole numbers "
                 f"from 0 to {_LARGEST}, as in 1x3:2x3:8x3"

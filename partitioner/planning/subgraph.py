@@ -31,7 +31,7 @@ class Subgraphs:
         read = (value for node in nodes for value in self.reads(node))
         return [v for v in dict.fromkeys(read) if v not in own and v.const_value is None]
 
-    def onnx(
+    def as_onnx(
         self, nodes: Iterable[ir.Node], inputs: Iterable[ir.Value], outputs: Iterable[ir.Value]
     ) -> onnx.ModelProto:
         """Its edges declare only what holds for every feed, so it also runs out of range."""

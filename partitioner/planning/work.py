@@ -10,14 +10,40 @@ from partitioner.model.graph import attribute, bodies, constant, is_if, operand,
 from partitioner.planning.shapes.analysis import Analysis
 from partitioner.planning.shapes.size import opt
 
-_VIEWS = frozenset(["Dropout", "Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"])
+_VIEWS = frozenset(
+    ["Dropout", "Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"]
+)
 _SELECTS = frozenset(["Gather", "GatherElements", "GatherND", "RoiAlign", "Slice"])
 _MOVES = frozenset(
-    ["Cast", "Concat", "ConstantOfShape", "DepthToSpace", "Expand", "Gather", "GatherElements", "GatherND", "Pad", "Range", "Slice", "SpaceToDepth", "Split", "Tile", "Transpose"]
+    [
+        "Cast",
+        "Concat",
+        "ConstantOfShape",
+        "DepthToSpace",
+        "Expand",
+        "Gather",
+        "GatherElements",
+        "GatherND",
+        "Pad",
+        "Range",
+        "Slice",
+        "SpaceToDepth",
+        "Split",
+        "Tile",
+        "Transpose",
+    ]
 )
 _WEIGHTS = {"QLinearConv": 3}  # the operand that holds the weights, if not the second
 _PRODUCTS = frozenset(
-    ["DynamicQuantizeMatMul", "FusedMatMul", "MatMul", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits", "QLinearMatMul"]
+    [
+        "DynamicQuantizeMatMul",
+        "FusedMatMul",
+        "MatMul",
+        "MatMulInteger",
+        "MatMulIntegerToFloat",
+        "MatMulNBits",
+        "QLinearMatMul",
+    ]
 )
 
 
@@ -82,7 +108,7 @@ class Work:
             )
         if op == "Einsum":
             terms = attribute(node, "equation", "").replace(" ", "").partition("->")[0].split(",")
-            sizes = {}
+            sizes: dict[str, int] = {}
             for term, value in zip(terms, node.inputs, strict=False):
                 shape, letters = self._shape(value), term.rpartition("...")[2]
                 sizes.update(zip(letters[::-1], shape[::-1], strict=False))

@@ -37,7 +37,8 @@ def examine() -> Iterator[Finding]:
     yield Finding(
         "partitioner",
         True,
-        f"{partitioner.__version__} on Python {platform.python_version()}, {flavour.this_platform()}",
+        f"{partitioner.__version__} on Python {platform.python_version()}, "
+        f"{flavour.this_platform()}",
     )
     gpu = None
     try:
@@ -78,7 +79,7 @@ def _gpu(gpu: GpuInfo) -> Iterator[Finding]:
             f"{words}, which TensorRT-RTX does not support",
             flavour.INSTALL["classic"],
         )
-    words = f"supports CUDA {gpu.driver // 1000}.{gpu.driver % 1000 // 10}"
+    words = f"supports CUDA {gpu.cuda}"
     recent = gpu.driver >= _CUDA_NEEDED
     yield Finding(
         "Driver",

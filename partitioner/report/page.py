@@ -1,4 +1,4 @@
-"""The HTML report: one file, which loads nothing and builds its elements from data, never markup."""
+"""The HTML report: one file that loads nothing, and builds its elements from data, not markup."""
 
 from __future__ import annotations
 

@@ -57,10 +57,19 @@ def _lines(plan: Plan) -> Iterator[str]:
         yield f"Kernels:    {kernels}"
     share = min(summary.gpu_flop_share, 0.999) if plan.fallbacks else summary.gpu_flop_share
     yield f"On the GPU: {share:.1%} of FLOPs"
-    yield f"Crossing:   {byte_size(summary.transfer_bytes)} in {summary.transfers} copies between host and GPU"
-    yield f"Predicted:  {duration(summary.predicted_latency_us)} a call, against {duration(summary.predicted_cpu_latency_us)} on the CPU alone"
+    yield (
+        f"Crossing:   {byte_size(summary.transfer_bytes)} in {summary.transfers} copies between "
+        "host and GPU"
+    )
+    yield (
+        f"Predicted:  {duration(summary.predicted_latency_us)} a call, against "
+        f"{duration(summary.predicted_cpu_latency_us)} on the CPU alone"
+    )
     if sampled := sum(basis == "sampled" for block in flat for basis in block.range_basis.values()):
-        yield f"Ranges:     {sampled} of {sum(len(block.ranges) for block in flat)} come from samples; the rest are proven"
+        yield (
+            f"Ranges:     {sampled} of {sum(len(block.ranges) for block in flat)} come from "
+            "samples; the rest are proven"
+        )
     if kept := [
         op
         for block in flat

@@ -121,7 +121,8 @@ class BlockOp(Op):
         record.detours[block.id] = reason
         self._warn(
             block.id,
-            f"block {block.id} runs on the CPU: {reason}; build with wider ranges or more samples to keep it on the GPU",
+            f"block {block.id} runs on the CPU: {reason}; build with wider ranges or more samples "
+            "to keep it on the GPU",
         )
 
 
@@ -193,7 +194,7 @@ class EngineOp(BlockOp):
             )
 
     def lend_context(self) -> Context | None:
-        """A graph is valid only while its context keeps its shapes, so it takes the context along."""
+        """A graph is valid only while its context keeps its shapes, so it takes the context."""
         context, self._context, self._key = self._context, self._general, None
         return None if context is self._general else context
 
@@ -202,7 +203,7 @@ class EngineOp(BlockOp):
             self._spare.append(context)
 
     def _prepare(self) -> str:
-        """Set shapes and addresses. Returns why the engine cannot take these inputs, if it cannot."""
+        """Set shapes and addresses. Returns why the engine cannot take these inputs, if so."""
         block, memory = self._block, self.memory
         seen = {
             slot.name: slot.host if slot in self.valued else SimpleNamespace(shape=slot.shape)
@@ -219,10 +220,7 @@ class EngineOp(BlockOp):
             np.copyto(buffer.view(slot.host.shape, slot.dtype), slot.host)
         if self._context is None:
             self._context = self._spare.pop() if self._spare else self._engine.context()
-        addresses = [
-            (self._values[slot] if slot in self._values else slot.buffer).address
-            for slot in self._inputs
-        ]
+        addresses = [(self._values.get(slot) or slot.buffer).address for slot in self._inputs]
         try:
             shapes, scratch = self._context.configure(
                 [seen[slot.name].shape for slot in self._inputs], addresses

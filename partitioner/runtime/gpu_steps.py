@@ -1,4 +1,4 @@
-"""The steps that drive the GPU: runs of queued operations, waits, and the caller's device arrays."""
+"""The steps that drive the GPU: runs of operations, waits, and the caller's device arrays."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class _Graph:
 
 
 class Segment:
-    """Operations with no host step between them. For a shape that recurs, they replay as one graph."""
+    """Operations with no host step between them. For a recurring shape, they replay as a graph."""
 
     def __init__(self, memory: Memory, number: int, use_graphs: bool) -> None:
         self.number, self._memory = number, memory

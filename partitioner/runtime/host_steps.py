@@ -26,7 +26,8 @@ class Step(Protocol):
 
 def failed(block: Block, error: OrtError) -> FeedError:
     return FeedError(
-        f"the model fails on this feed, in block {block.id}: {str(error).rstrip('.')}; check the feed"
+        f"the model fails on this feed, in block {block.id}: {str(error).rstrip('.')}; check the "
+        "feed"
     )
 
 
@@ -142,7 +143,8 @@ class IfStep:
         condition: np.ndarray = self._condition.host
         if condition.size != 1:
             raise FeedError(
-                f"the condition {self._condition.name!r} has {condition.size} elements, not one; check the feed"
+                f"the condition {self._condition.name!r} has {condition.size} elements, not one; "
+                "check the feed"
             )
         side = record.taken[self._id] = 0 if condition.item() else 1
         return self._branches[side]

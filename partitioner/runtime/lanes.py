@@ -1,4 +1,4 @@
-"""A lane runs one call at a time, on a stream and contexts of its own. A bounded pool holds them."""
+"""A lane runs one call at a time, on its own stream and contexts. A bounded pool holds them."""
 
 from __future__ import annotations
 

@@ -45,7 +45,8 @@ class HostModels:
                 self._cuda_index = None
                 self._models.clear()
                 raise DeviceError(
-                    'ONNX Runtime\'s CUDA provider did not load; run `pip install "onnxruntime-gpu[cuda,cudnn]"`'
+                    "ONNX Runtime's CUDA provider did not load; run `pip install "
+                    '"onnxruntime-gpu[cuda,cudnn]"`'
                 )
 
     def __call__(self, block: Block) -> OrtModel:

@@ -204,7 +204,8 @@ class Compiler:
             engine = code.engines[block.engine]
             if (len(engine.inputs), len(engine.outputs)) != (len(inputs), len(outputs)):
                 raise BundleError(
-                    f"the engine of block {block.id} does not match the plan; build the bundle again"
+                    f"the engine of block {block.id} does not match the plan; build the bundle "
+                    "again"
                 )
             op = EngineOp(memory, block, inputs, outputs, engine, self._models, self._warn)
             self._need_on_host([slot.name for slot in op.valued])

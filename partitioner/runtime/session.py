@@ -29,7 +29,7 @@ _WARM_UP_RUNS = 5  # enough for buffers to settle and graphs to be captured
 class InferenceSession:
     """A loaded bundle. It may be called from many threads, and never builds an engine.
 
-    With `device="auto"`, whatever keeps the GPU from being used gives one warning, and the twins run
+    With `device="auto"`, whatever keeps the GPU from being used warns once, and the twins run
     on the CPU instead. With `device="cuda"` it raises `DeviceError`. With either, a block whose
     inputs lie outside its ranges runs its twin, with one warning.
     """
@@ -160,7 +160,7 @@ class InferenceSession:
         return spans
 
     def warm_up(self, *feeds: Mapping[str, Any]) -> None:
-        """Compile kernels, size buffers and capture graphs for these feeds, or for the opt shapes."""
+        """Compile kernels, size buffers and capture graphs, for these feeds or the opt shapes."""
         if not feeds:
             ranges = {
                 name: InputRange(span, [None] * len(span[0]))
@@ -224,7 +224,8 @@ class InferenceSession:
                 self._give_up("call", error, "a call that the GPU fails runs on the CPU")
         elif gpu_inputs or gpu_outputs:
             raise DeviceError(
-                'this session runs on the CPU, so it has no use for device arrays; open it with device="cuda"'
+                "this session runs on the CPU, so it has no use for device arrays; open it with "
+                'device="cuda"'
             )
         return self._on(self._host, off_gpu, feed, spans, (), False)
 

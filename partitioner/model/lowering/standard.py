@@ -1,6 +1,8 @@
-"""Standard operators: those that ONNX defines by a function body, and defaults TensorRT misreads."""
+"""Standard operators that have a function body, or that TensorRT mishandles."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -79,20 +81,20 @@ def function_body(e: Emitter) -> Results:
     return results
 
 
-def _body(e: Emitter, definition: onnx.defs.OpSchema) -> onnx.FunctionProto:
+def _body(e: Emitter, definition: Any) -> onnx.FunctionProto:
     if versions := [
         v for v in definition.context_dependent_function_opset_versions if v <= e.opset
-    ]:  # type: ignore[attr-defined]
+    ]:
         proto, types = anonymous(e.model, e.node)
         listed = [types.get(name, onnx.TypeProto()).SerializeToString() for name in proto.input]
         try:
-            data = definition.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            data = definition.get_context_dependent_function_with_opset_version(
                 max(versions), proto.SerializeToString(), listed
             )
         except (RuntimeError, ValueError, onnx.shape_inference.InferenceError):
             raise NotCovered from None
-    elif versions := [v for v in definition.function_opset_versions if v <= e.opset]:  # type: ignore[attr-defined]
-        data = definition.get_function_with_opset_version(max(versions))  # type: ignore[attr-defined]
+    elif versions := [v for v in definition.function_opset_versions if v <= e.opset]:
+        data = definition.get_function_with_opset_version(max(versions))
     else:
         raise NotCovered
     body = onnx.FunctionProto.FromString(data)

@@ -160,7 +160,7 @@ class Analysis:
                 size for value in written(node) for size in self.fact(value).shape or ()
             )
 
-    def _shapes(self, node: ir.Node) -> list[Sequence[Size] | None]:
+    def _shapes(self, node: ir.Node) -> Sequence[Sequence[Size] | None]:
         count = len(node.outputs)
         try:
             if is_if(node):

@@ -34,6 +34,7 @@ def follow(x: Operands, dtype: int, shape: tuple[int, ...]) -> Contents:
     op = x.node.op_type
     if op in _MOVES:
         return as_contents(_MOVES[op](x, shape)).reshape(shape)
+    function: Callable[..., Size]
     if dtype in _FLOATS and op in _REAL:
         scalar = np.float32 if dtype == ir.DataType.FLOAT else np.float64
         function = partial(_real, op, scalar)

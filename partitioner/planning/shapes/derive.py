@@ -60,6 +60,7 @@ def derive(
         )
     elif not samples and any(analysis.fact(value).sampled for value in analysis.from_data & asked):
         model.notes.append(
-            "some sizes depend on data and were taken from generated inputs; give real ones with --sample"
+            "some sizes depend on data and were taken from generated inputs; give real ones with "
+            "--sample"
         )
     return analysis, seen
