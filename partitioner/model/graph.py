@@ -14,14 +14,7 @@ from partitioner.model.kinds import Kind
 from partitioner.model.signature import Signature
 
 RANDOM = frozenset(
-    [
-        "Bernoulli",
-        "Multinomial",
-        "RandomNormal",
-        "RandomNormalLike",
-        "RandomUniform",
-        "RandomUniformLike",
-    ]
+    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
 )
 _ORIGIN_NAME, _ORIGIN_OP = "partitioner.origin.name", "partitioner.origin.op"
 

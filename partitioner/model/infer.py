@@ -20,18 +20,8 @@ from partitioner.model.weights import write_inline
 _DATA_ELEMENTS = 64  # constants this small may decide a shape
 # The inference of some rarer operators reads an unknown size as 0, and reports a wrong static one.
 _SOUND_WHEN_DYNAMIC = (ATTRIBUTES.keys() - {"Attention"}) | set(
-    [
-        "ConvInteger",
-        "DynamicQuantizeLinear",
-        "MatMulInteger",
-        "OneHotEncoder",
-        "OptionalGetElement",
-        "QLinearConv",
-        "QLinearMatMul",
-        "RandomNormalLike",
-        "RandomUniformLike",
-        "Scaler",
-    ]
+    """ConvInteger DynamicQuantizeLinear MatMulInteger OneHotEncoder OptionalGetElement
+    QLinearConv QLinearMatMul RandomNormalLike RandomUniformLike Scaler""".split()
 )
 
 

@@ -10,68 +10,12 @@ import onnx_ir as ir
 from partitioner.model.graph import Model, Reads
 
 SAFE = frozenset(
-    [
-        "Abs",
-        "Add",
-        "AveragePool",
-        "BatchNormalization",
-        "Clip",
-        "Concat",
-        "Conv",
-        "ConvTranspose",
-        "DepthToSpace",
-        "Div",
-        "Dropout",
-        "Einsum",
-        "Elu",
-        "Erf",
-        "Expand",
-        "Flatten",
-        "GRU",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Gelu",
-        "Gemm",
-        "GlobalAveragePool",
-        "GlobalMaxPool",
-        "HardSigmoid",
-        "HardSwish",
-        "Identity",
-        "LSTM",
-        "LeakyRelu",
-        "MatMul",
-        "Max",
-        "MaxPool",
-        "Min",
-        "Mish",
-        "Mul",
-        "Neg",
-        "PRelu",
-        "Pad",
-        "RNN",
-        "ReduceMax",
-        "ReduceMin",
-        "Relu",
-        "Reshape",
-        "Resize",
-        "Selu",
-        "Shape",
-        "Sigmoid",
-        "Size",
-        "Slice",
-        "SpaceToDepth",
-        "Split",
-        "Squeeze",
-        "Sub",
-        "Sum",
-        "Tanh",
-        "Tile",
-        "Transpose",
-        "Trilu",
-        "Unsqueeze",
-        "Where",
-    ]
+    """Abs Add AveragePool BatchNormalization Clip Concat Conv ConvTranspose DepthToSpace
+    Div Dropout Einsum Elu Erf Expand Flatten GRU Gather GatherElements GatherND Gelu
+    Gemm GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish Identity LSTM LeakyRelu
+    MatMul Max MaxPool Min Mish Mul Neg PRelu Pad RNN ReduceMax ReduceMin Relu Reshape
+    Resize Selu Shape Sigmoid Size Slice SpaceToDepth Split Squeeze Sub Sum Tanh Tile
+    Transpose Trilu Unsqueeze Where""".split()
 )
 HALF_OPERANDS = {"Resize": 1, "Dropout": 1}  # their later operands are always float32
 

@@ -15,22 +15,8 @@ _LARGEST, _SMALLEST = 65504.0, 2.0**-14
 _MARGIN = 2  # other inputs will go further than the samples did
 _SWELLS = frozenset({"Exp", "Pow", "ReduceProd", "ReduceSumSquare"})
 _SHRINKS = frozenset(
-    [
-        "Conv",
-        "ConvTranspose",
-        "Div",
-        "Erf",
-        "Gemm",
-        "LayerNormalization",
-        "Log",
-        "LogSoftmax",
-        "MatMul",
-        "Reciprocal",
-        "Sigmoid",
-        "Softmax",
-        "Sqrt",
-        "Tanh",
-    ]
+    """Conv ConvTranspose Div Erf Gemm LayerNormalization Log LogSoftmax MatMul Reciprocal
+    Sigmoid Softmax Sqrt Tanh""".split()
 )
 _COUNTS = frozenset({"Cast", "Ceil", "Floor", "Mod", "Round"})  # a rounding error changes a count
 _ARITHMETIC = frozenset({"Add", "Clip", "Div", "Max", "Min", "Mul", "Sub"})

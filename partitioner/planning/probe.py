@@ -19,31 +19,13 @@ Ask = Callable[[Request], Reply]
 
 # These often parse and then fail to build, so their probes build.
 _BUILT = frozenset(
-    [
-        "Attention",
-        "DequantizeLinear",
-        "If",
-        "Loop",
-        "NonMaxSuppression",
-        "QuantizeLinear",
-        "RoiAlign",
-        "Scan",
-        "TopK",
-    ]
+    """Attention DequantizeLinear If Loop NonMaxSuppression QuantizeLinear RoiAlign Scan
+    TopK""".split()
 )
 # The parser looks at the values of these operators' float constants, not only at their shapes.
 _READS_FLOATS = frozenset(
-    [
-        "DequantizeLinear",
-        "Dropout",
-        "NonMaxSuppression",
-        "OneHot",
-        "Pad",
-        "QuantizeLinear",
-        "Range",
-        "Resize",
-        "Upsample",
-    ]
+    """DequantizeLinear Dropout NonMaxSuppression OneHot Pad QuantizeLinear Range Resize
+    Upsample""".split()
 )
 
 

@@ -23,26 +23,11 @@ from partitioner.planning.verdicts import Reason, Rejection
 _MAX_RANK = 8
 _TYPE = ir.DataType
 _INT8_OPS = frozenset(
-    [
-        "Cast",
-        "Concat",
-        "DequantizeLinear",
-        "Flatten",
-        "Gather",
-        "Identity",
-        "QuantizeLinear",
-        "Reshape",
-        "Shape",
-        "Size",
-        "Slice",
-        "Split",
-        "Squeeze",
-        "Transpose",
-        "Unsqueeze",
-    ]
+    """Cast Concat DequantizeLinear Flatten Gather Identity QuantizeLinear Reshape Shape
+    Size Slice Split Squeeze Transpose Unsqueeze""".split()
 )
 _THROUGH_FLOAT = frozenset(
-    ["Pow", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMean", "Resize", "Upsample"]
+    "Pow ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean Resize Upsample".split()
 )
 
 

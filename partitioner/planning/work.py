@@ -10,40 +10,16 @@ from partitioner.model.graph import attribute, bodies, constant, is_if, operand,
 from partitioner.planning.shapes.analysis import Analysis
 from partitioner.planning.shapes.size import opt
 
-_VIEWS = frozenset(
-    ["Dropout", "Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"]
-)
-_SELECTS = frozenset(["Gather", "GatherElements", "GatherND", "RoiAlign", "Slice"])
+_VIEWS = frozenset("Dropout Flatten Identity Reshape Shape Size Squeeze Unsqueeze".split())
+_SELECTS = frozenset("Gather GatherElements GatherND RoiAlign Slice".split())
 _MOVES = frozenset(
-    [
-        "Cast",
-        "Concat",
-        "ConstantOfShape",
-        "DepthToSpace",
-        "Expand",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Pad",
-        "Range",
-        "Slice",
-        "SpaceToDepth",
-        "Split",
-        "Tile",
-        "Transpose",
-    ]
+    """Cast Concat ConstantOfShape DepthToSpace Expand Gather GatherElements GatherND Pad
+    Range Slice SpaceToDepth Split Tile Transpose""".split()
 )
 _WEIGHTS = {"QLinearConv": 3}  # the operand that holds the weights, if not the second
 _PRODUCTS = frozenset(
-    [
-        "DynamicQuantizeMatMul",
-        "FusedMatMul",
-        "MatMul",
-        "MatMulInteger",
-        "MatMulIntegerToFloat",
-        "MatMulNBits",
-        "QLinearMatMul",
-    ]
+    """DynamicQuantizeMatMul FusedMatMul MatMul MatMulInteger MatMulIntegerToFloat
+    MatMulNBits QLinearMatMul""".split()
 )
 
 

@@ -1,0 +1,125 @@
+"""The runtime's own time, on the CPU: python -m bench.overhead [FOLDER]
+
+Engine blocks run against a driver and a TensorRT that return at once, so what is left is ours.
+With the FOLDER of models, their twins are also timed against the uncut models.
+"""
+
+import sys
+import tempfile
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from statistics import median
+from unittest import mock
+
+import numpy as np
+import onnxruntime as ort
+
+import partitioner
+from bench.corpus_models import options_for
+from partitioner.kernels import on_bindings
+from partitioner.measure.harness import interleaved
+from tests.models import model
+from tests.simulated_tensorrt import IExecutionContext
+from tests.simulation import simulated
+
+BLOCKS = 50
+FEED = {"v0": np.ones(1, np.float32)}
+
+
+def chain(folder, ops, **options):
+    steps = " ".join(f"v{n + 1} = {op}(v{n})" for n, op in enumerate(ops))
+    proto = model(f"(float[1] v0) => (v{len(ops)}) {{ {steps} }}")
+    cuts = [f"v{n}" for n in range(1, len(ops))]
+    partitioner.build(proto, folder, strategy="fewest", cut_at=cuts, **options)
+    return folder
+
+
+def bare_calls(bound):
+    """What the same number of CPU blocks costs in ONNX Runtime alone, with or without I/O binding."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    empty = model("(float[1] v0) => (y) { y = Neg(v0) }").SerializeToString()
+    sessions = [
+        ort.InferenceSession(empty, options, ["CPUExecutionProvider"]) for _ in range(BLOCKS)
+    ]
+    target, bindings = np.empty(1, np.float32), [session.io_binding() for session in sessions]
+    for binding in bindings:
+        binding.bind_output("y", "cpu", 0, target.dtype, target.shape, target.ctypes.data)
+
+    def plain():
+        for session in sessions:
+            session.run(["y"], FEED)
+
+    def with_binding():
+        for session, binding in zip(sessions, bindings, strict=False):
+            binding.bind_cpu_input("v0", FEED["v0"])
+            session.run_with_iobinding(binding)
+        return target
+
+    return with_binding if bound else plain
+
+
+def microseconds(calls, seconds=2):
+    return {name: 1e6 * median(times) for name, times in interleaved(calls, seconds).items()}
+
+
+def own_time(folder):
+    with partitioner.InferenceSession(
+        chain(folder / "cpu", ["Neg"] * BLOCKS, exclude_op="Neg"), "cpu"
+    ) as session:
+        found = microseconds({"ours": partial(session.run, None, FEED), "bare": bare_calls(False)})
+    print(f"an empty ONNX Runtime call: {found['bare'] / BLOCKS:.1f} us")
+    print(f"ours per CPU block: {(found['ours'] - found['bare']) / BLOCKS:.1f} us")
+
+    bundle = chain(folder / "mixed", ["Neg", "Abs"] * BLOCKS, exclude_op="Neg")
+    for graphs in (True, False):
+        with (
+            simulated(bundle),
+            partitioner.InferenceSession(bundle, "cuda", cuda_graphs=graphs) as session,
+            ExitStack() as stubs,
+        ):
+            session.warm_up()
+            for (
+                name
+            ) in "GraphLaunch EventRecord EventSynchronize MemcpyHtoDAsync MemcpyDtoHAsync".split():
+                stubs.enter_context(
+                    mock.patch.object(on_bindings.driver, f"cu{name}", lambda *_: (0,))
+                )
+            stubs.enter_context(
+                mock.patch.object(IExecutionContext, "execute_async_v3", lambda *_: True)
+            )
+            found = microseconds(
+                {"ours": partial(session.run, None, FEED), "bare": bare_calls(True)}
+            )
+        each = (found["ours"] - found["bare"]) / BLOCKS
+        print(
+            f"ours per engine block, with its copies, its wait and the CPU block before it, graphs={graphs}: {each:.1f} us"
+        )
+
+
+def twins(corpus, folder):
+    for name, strategy in (("piper", "auto"), ("minilm_int8", "fewest")):
+        plan = partitioner.build(
+            corpus / f"{name}.onnx", folder / name, strategy=strategy, **options_for(corpus, name)
+        )
+        feed = dict(np.load(corpus / f"{name}.npz"))
+        options = ort.SessionOptions()  # or its threads would spin through the bundle's turn
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        uncut = ort.InferenceSession(corpus / f"{name}.onnx", options, ["CPUExecutionProvider"])
+        with partitioner.InferenceSession(folder / name, "cpu") as session:
+            found = microseconds(
+                {"ours": partial(session.run, None, feed), "uncut": partial(uncut.run, None, feed)},
+                6,
+            )
+        figures = f"{found['ours'] / 1e3:.1f} ms against {found['uncut'] / 1e3:.1f} ms uncut"
+        print(
+            f"{name}, {strategy}, {len(plan.blocks)} blocks: {figures}, ratio {found['ours'] / found['uncut']:.2f}"
+        )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        own_time(Path(scratch))
+        if len(sys.argv) > 1:
+            twins(Path(sys.argv[1]), Path(scratch))

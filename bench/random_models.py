@@ -1,0 +1,31 @@
+"""Random models through build and run: python -m bench.random_models [COUNT]
+
+The strategies take turns, and each result is compared with ONNX Runtime.
+"""
+
+import multiprocessing
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+from tests.random_models import STRATEGIES, check_seed
+
+
+def run(seed):
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            return seed, check_seed(seed, Path(folder), STRATEGIES[seed % 4]).summary.engines, ""
+        except Exception:
+            return seed, 0, traceback.format_exc(limit=-3)
+
+
+if __name__ == "__main__":
+    count, engines, failures = int(sys.argv[1]) if len(sys.argv) > 1 else 2000, 0, 0
+    with multiprocessing.Pool() as pool:
+        for seed, built, problem in pool.imap_unordered(run, range(count)):
+            engines, failures = engines + built, failures + bool(problem)
+            if problem:
+                print(f"seed {seed}: {problem}", flush=True)
+    print(f"{count} models, {engines} engines, {failures} failures")
+    sys.exit(bool(failures))
