@@ -1,0 +1,195 @@
+"""What programs and stored bundles rely on. These lists may grow; nothing may leave them."""
+
+import dataclasses
+import inspect
+import re
+import shlex
+import shutil
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import partitioner
+from partitioner.cli.main import cli as commands
+from partitioner.measure import results
+from partitioner.planning.options import Options
+from partitioner.planning.verdicts import Reason
+from tests.models import f32, model
+from tests.simulation import simulated
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+BUILDER = "--tensorrt --plugin-library --cache-dir --no-cache --jobs -j --build-timeout"
+PLANNER = f"""{BUILDER} --shape --shapes --dim --min-shapes --minShapes --opt-shapes --optShapes --max-shapes
+    --maxShapes --sample --strategy --min-block-size --exclude-op --exclude-node --exclude-tensor --cut-at
+    --input-only-op --precision --dequantize --tf32 --no-tf32 --kernels --device-profile --custom-op-library --json"""
+SESSION = "--input -i --device --device-id --custom-op-library --plugin-library"
+FLAGS = {
+    "plan": PLANNER,
+    "build": f"{PLANNER} --output -o",
+    "rebuild": BUILDER,
+    "inspect": "--json --html",
+    "export": "--format --output -o --name --instances --instance-kind --max-batch-size",
+    "run": f"{SESSION} --output -o",
+    "verify": f"{SESSION} --model --rtol --atol",
+    "bench": f"{SESSION} --model --json --seconds --concurrency --trace --write-profile",
+    "doctor": "",
+    "demo": "--output -o",
+    "cache": "",
+}
+FIELDS = {
+    "": "format producer blocks fallbacks summary signature input_ranges tensors origins lower_bound_path settings toolchain advice notes",
+    "blocks": """id device nodes inputs outputs engine model ranges value_ranges range_basis shape_inputs capturable ops
+        copied_nodes float32_nodes flops kernel condition branches""",
+    "fallbacks": "node op reason detail",
+    "summary": "engines engine_lower_bound gpu_flop_share transfer_bytes cache_hits transfers boundary_bytes predicted_latency_us predicted_cpu_latency_us",
+    "signature": "inputs outputs frozen",
+    "settings": "strategy precision dequantize tf32 device_profile",
+    "toolchain": "flavour version target platform",
+    "advice": "text engines predicted_gain_us",
+}
+
+
+def parameters(function):
+    return " ".join(inspect.signature(function).parameters)
+
+
+def test_the_python_interface():
+    errors = "BundleError DeviceError FeedError ModelError OptionError".split()
+    assert sorted(partitioner.__all__) == sorted(
+        [
+            *errors,
+            *"InferenceSession PartitionerError PartitionerWarning Plan build plan rebuild".split(),
+        ]
+    )
+    assert all(
+        issubclass(getattr(partitioner, name), partitioner.PartitionerError) for name in errors
+    )
+    assert [parameters(f) for f in (partitioner.plan, partitioner.build, partitioner.rebuild)] == [
+        "model options",
+        "model output options",
+        "bundle options",
+    ]
+    session = partitioner.InferenceSession
+    assert (
+        parameters(session)
+        == "bundle device device_id backend fallback_provider max_concurrency cuda_graphs threads custom_op_libraries plugin_libraries cache_dir no_cache"
+    )
+    assert parameters(session.run) == "self output_names input_feed run_options output_device"
+    assert [
+        name for name in dir(session) if name[0] != "_"
+    ] == "close device get_inputs get_outputs placements plan profile run warm_up".split()
+    assert (
+        [field.name for field in dataclasses.fields(Options)]
+        == """shapes min_shapes opt_shapes max_shapes dims samples strategy
+        min_block_size exclude_ops exclude_nodes exclude_tensors cut_at input_only_ops precision dequantize kernels tensorrt tf32
+        device_profile custom_op_libraries plugin_libraries cache_dir no_cache jobs build_timeout""".split()
+    )
+
+
+def test_the_flags_and_that_the_manual_names_each():
+    manual = "".join(page.read_text("utf-8") for page in PAGES)
+    assert set(commands.commands) == set(FLAGS)
+    for name, command in commands.commands.items():
+        flags = {
+            flag
+            for option in command.params
+            for flag in (*option.opts, *option.secondary_opts)
+            if flag[0] == "-"
+        }
+        assert flags == set(FLAGS[name].split())
+        assert [flag for flag in flags if flag.startswith("--") and flag not in manual] == []
+
+
+def test_the_json_fields_and_that_the_manual_names_each():
+    document = partitioner.plan(
+        model("(float[2] x) => (y) { a = Abs(x) y = NonZero(a) }"), strategy="fewest"
+    ).to_dict()
+    manual = (ROOT / "docs/bundle.md").read_text("utf-8")
+    for name, fields in FIELDS.items():
+        part = document[name] if name else document
+        assert list(part[0] if isinstance(part, list) else part) == fields.split()
+        assert [field for field in fields.split() if f"`{field}`" not in manual] == []
+    assert all(
+        f"| `{reason}` |" in (ROOT / "docs/partitioning.md").read_text("utf-8") for reason in Reason
+    )
+    assert [
+        " ".join(kind.__struct_fields__)
+        for kind in (results.Results, results.Contender, results.Latency, results.Part)
+    ] == [
+        "environment contenders parts",
+        "name status reason load_s first_call_ms latency_ms calls_per_s host_memory_bytes gpu_memory_bytes max_abs_error max_rel_error mismatch",
+        "median p90 p99 runs",
+        "kind name median_ms",
+    ]
+
+
+def test_a_stored_format_1_bundle_opens_runs_and_rebuilds(tmp_path):
+    """It has an engine, a kernel, external weights and an If on the host. It reverses each row."""
+
+    def check(device):
+        with partitioner.InferenceSession(bundle, device) as session:
+            found, y = session.run(None, {"x": f32([[0, 5, 0, -7]]), "c": True})
+        assert (found.tolist(), y.tolist()) == ([[0, 0], [0, 2]], [[7, 0, -5, 0]])
+
+    bundle = shutil.copytree(ROOT / "tests/fixtures/format1.bundle", tmp_path / "bundle")
+    check("cpu")
+    partitioner.rebuild(bundle, tensorrt="rtx")
+    with simulated(bundle):
+        check("cuda")
+
+
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {
+        ".".join(path.parent.relative_to(ROOT).parts)
+        for path in ROOT.glob("partitioner/**/__init__.py")
+    }
+    assert set(listed) == found | {"partitioner.engines", "partitioner.kernels"}
+
+
+@pytest.mark.filterwarnings("ignore::partitioner.errors.PartitionerWarning")
+def test_the_examples_in_the_manual_run(cli, tmp_path, monkeypatch):
+    """Piper needs a download, so a small model with its inputs stands in for it."""
+    monkeypatch.chdir(tmp_path)
+    Path("corpus").mkdir()
+    text = "(int64[1, T] input, int64[1] input_lengths, float[3] scales) => (output) { f = Cast<to=1>(input) output = NonZero(f) }"
+    onnx.save(model(text), "corpus/piper.onnx")
+    np.savez(
+        "corpus/piper.npz",
+        input=np.ones((1, 63), np.int64),
+        input_lengths=[63],
+        scales=f32([0, 1, 0]),
+    )
+    assert cli("demo", "-o", "demo").status == 0
+    ran = 0
+    for page in PAGES:
+        for language, code in re.findall(
+            r"```(sh|python)\n(.*?)```", page.read_text("utf-8"), re.DOTALL
+        ):
+            if language == "python":
+                exec(code, {})
+            for line in (
+                re.findall(r"^partitioner (.*)", code, re.MULTILINE) if language == "sh" else ()
+            ):
+                result = cli(*shlex.split(line), *["--seconds=0.05"] * line.startswith("bench"))
+                assert result.status == 0, (page.name, line, result.err)
+                ran += 1
+    assert ran >= 18
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+                    for heading in headings
+                ], (page.name, anchor)
