@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 
 import partitioner
+from bench.workers import share_workers
 from partitioner.model.compare import Tolerance, compare
 from partitioner.model.normalise import simplify, tidy
 from partitioner.model.weights import WeightStore
@@ -178,7 +179,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
     arguments = parser.parse_args()
     names, results = arguments.names or sorted(all_cases()), []
-    with multiprocessing.Pool(arguments.jobs) as pool:
+    with multiprocessing.Pool(arguments.jobs, share_workers) as pool:
         for result in pool.imap_unordered(run_case, names):
             results.append(result)
             if result[1] == "failed":

@@ -9,6 +9,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
+from bench.workers import share_workers
 from tests.random_models import STRATEGIES, check_seed
 
 
@@ -22,7 +23,7 @@ def run(seed):
 
 if __name__ == "__main__":
     count, engines, failures = int(sys.argv[1]) if len(sys.argv) > 1 else 2000, 0, 0
-    with multiprocessing.Pool() as pool:
+    with multiprocessing.Pool(initializer=share_workers) as pool:
         for seed, built, problem in pool.imap_unordered(run, range(count)):
             engines, failures = engines + built, failures + bool(problem)
             if problem:

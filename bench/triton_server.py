@@ -41,9 +41,8 @@ def server(repository):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     stub = home / "python_backend_stubs/{}.{}/triton_python_backend_stub".format(*sys.version_info)
-    for folder in repository.iterdir():
-        (folder / stub.name).write_bytes(stub.read_bytes())
-        (folder / stub.name).chmod(0o755)
+    if not (chosen := home / "backends/python" / stub.name).exists():
+        chosen.symlink_to(stub)  # the wheel has one per Python version, and chooses none
     flags = [
         f"--model-repository={repository}",
         f"--backend-directory={home / 'backends'}",
