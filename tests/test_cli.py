@@ -216,6 +216,9 @@ def test_a_bad_model(cli, tmp_path, words):
         ("plan m.onnx --plugin-library x.npz --tensorrt rtx", "need classic TensorRT"),
         ("build m.onnx -o x.npz", "it is a file"),
         ("build m.onnx -o .", "no part of a bundle"),
+        ("inspect b --html m.onnx", "would destroy a model"),
+        ("run b -i x.npz -o x.npz", "would change the input x.npz"),
+        ("run b -i x.npz -o b/plan.json", "would change the input b"),
         ("inspect m.onnx", "a bundle is a folder"),
         ("inspect .", "has no plan.json"),
         ("run absent -i x.npz -o y.npz", "absent does not exist"),
@@ -260,6 +263,17 @@ def test_the_session_takes_lists_and_strided_arrays_and_behaves_as_onnx_runtime_
         assert (port.name, port.type, port.shape) == ("x", "tensor(float)", ["N", 4])
         with pytest.raises(partitioner.FeedError, match="no output 'z'"):
             session.run(["z"], {"x": X})
+
+
+def test_a_sequence_can_be_fed_as_json(cli, tmp_path):
+    partitioner.build(
+        model("(seq(float[N]) x) => (y) { y = ConcatFromSequence<axis=0>(x) }"), tmp_path / "b"
+    )
+    (tmp_path / "x.json").write_text('{"x": [[1, 2], [3]]}')
+    assert (
+        cli("run", tmp_path / "b", "-i", tmp_path / "x.json", "-o", tmp_path / "y.npz").out
+        == "y: float32[3]\n"
+    )
 
 
 def test_the_demo_matches_onnx_runtime(cli):

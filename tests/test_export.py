@@ -124,6 +124,12 @@ def test_an_export_replaces_only_an_earlier_export(build, cli, tmp_path):
     assert statuses == [0, 0, 2]
     assert cli("export", bundle, "--format=epcontext", "-o", tmp_path / "repository").status == 2
     assert (tmp_path / "repository/mine/config.pbtxt").read_text() == "mine"
+    with (tmp_path / "repository/a/config.pbtxt").open("a") as config:
+        config.write("# mine")
+    assert (
+        "has been edited"
+        in cli("export", bundle, "--format=triton", "-o", tmp_path / "repository", "--name=a").err
+    )
 
 
 def test_the_triton_configuration_keeps_names_as_text(build, cli, tmp_path):

@@ -162,6 +162,19 @@ def test_fp16_halves_weights_keeps_the_edges_and_lists_what_stays(build):
     check(bundle, proto, {"x": noise(2, 80)}, tolerance=5e-3)
 
 
+@pytest.mark.parametrize(
+    ("steps", "x", "words"),
+    [
+        ("m = MatMul(x, w) y = Log(m)", 1e-5, "never rose above"),
+        ("m = MatMul(x, w) c = Concat<axis=1>(m, m) y = Cos(c)", 4001, "an angle"),
+    ],
+)
+def test_fp16_keeps_tiny_values_and_angles(steps, x, words):
+    proto = model(f"(float[1, 1] x) => (y) {{ {steps} }}", w=f32([[0.7]]))
+    plan = partitioner.plan(proto, strategy="fewest", precision="fp16", samples=[{"x": [[x]]}])
+    assert words in plan.blocks[0].float32_nodes["m"]
+
+
 def test_with_no_gpu_bench_labels_nothing_as_tensorrt(cli, files, tmp_path, no_gpu):
     result = cli(
         "bench",

@@ -24,6 +24,7 @@ CheckNumbers = Callable[[Block, Outcome], Failure | None]
 class EngineBuilder:
     def __init__(self, job: Job, check_numbers: CheckNumbers | None) -> None:
         self._job, self._check_numbers = job, check_numbers
+        self._reported: set[str] = set()
         self._model_lock = threading.Lock()  # the model is shared; only TensorRT runs in parallel
 
     def __call__(self) -> tuple[Partition, dict[Block, Outcome]]:
@@ -69,6 +70,8 @@ class EngineBuilder:
                 if outcome.cached
                 else f"built in {outcome.reply.seconds:.1f} s"
             )
+            how = "unchanged" if outcome.engine in self._reported and not failure else how
+            self._reported.add(outcome.engine)
             log.info(
                 "Engine %d of %d (%d nodes): %s", next(done), len(blocks), len(block.nodes), how
             )

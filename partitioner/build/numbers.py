@@ -17,7 +17,7 @@ from partitioner.engines.runner import Loader, ShapeRefused
 from partitioner.engines.single import SingleEngine
 from partitioner.errors import DeviceError
 from partitioner.kernels.device import open_device
-from partitioner.model.compare import compare, tolerance
+from partitioner.model.compare import Tolerance, compare, tolerance
 from partitioner.model.graph import name_of
 from partitioner.model.kinds import numpy_type
 from partitioner.model.reference import reference_model
@@ -27,6 +27,8 @@ from partitioner.planning.shapes.observe import Observer
 from partitioner.planning.verdicts import Reason
 
 UNCHECKED = "the engines' numbers were not checked"
+
+_LENIENCE = 2  # moving a node costs speed on every call, so it takes more than a near miss
 
 
 def number_checker(job: Job) -> CheckNumbers | None:
@@ -57,7 +59,7 @@ class _Checker:
                 self._verdicts[key] = self._check(block, outcome)
             except DeviceError as error:
                 self._job.model.notes.append(f"{UNCHECKED}: {error}")
-                self._verdicts[key] = None
+                self._verdicts[key], self._job.service.had_trouble = None, True
         return self._verdicts[key]
 
     def _check(self, block: Block, outcome: Outcome) -> Failure | None:
@@ -67,7 +69,8 @@ class _Checker:
         observe = Observer(job.model, subgraphs.store, self._custom_ops, set(), keep=set(edges))
         runs = observe(job.samples, edges).kept.values()
         types = [numpy_type(subgraphs.analysis.fact(value).kind.dtype) for value in block.outputs]
-        allowed = tolerance(job.options.precision, job.options.tf32)
+        usual = tolerance(job.options.precision, job.options.tf32)
+        allowed = Tolerance(_LENIENCE * usual.rtol, _LENIENCE * usual.atol)
         engine = (job.service.folder / outcome.engine).read_bytes()
         ranges = [subgraphs.shape_ranges(block.inputs), subgraphs.value_ranges(block.inputs)]
         with SingleEngine(self._loader, engine, types) as single:

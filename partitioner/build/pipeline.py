@@ -6,6 +6,7 @@ The cycle collector is paused: each collection walks the whole graph, which is q
 from __future__ import annotations
 
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from partitioner.build.advice import advise
 from partitioner.build.describe import describe
 from partitioner.build.engines import EngineBuilder
 from partitioner.build.job import Job, with_job
+from partitioner.build.memo import Memo
 from partitioner.build.numbers import dequantization_note, number_checker
 from partitioner.build.progress import log
 from partitioner.build.service import Service
@@ -61,7 +63,8 @@ def build(model: Source, output: PathLike, **options: Any) -> Plan:
         staged(output, not_a_bundle) as folder,
         Service(settings, folder) as service,
     ):
-        return with_job(model, settings, service, _build)
+        memo = Memo(model, settings, service)
+        return memo.restore() or with_job(model, settings, service, partial(_build, memo))
 
 
 def _plan(job: Job) -> Plan:
@@ -71,7 +74,7 @@ def _plan(job: Job) -> Plan:
     return result
 
 
-def _build(job: Job) -> Plan:
+def _build(memo: Memo, job: Job) -> Plan:
     if job.options.dequantize:
         job.model.notes.append(dequantization_note(job))
     partition, outcomes = EngineBuilder(job, number_checker(job))()
@@ -80,6 +83,9 @@ def _build(job: Job) -> Plan:
     weights = _write_models(job, partition, result)
     result.advice = advise(job, partition)
     seal(job.service.folder, result, weights)
+    # A model that builds whole is quick to plan again.
+    if result.fallbacks and not job.service.had_trouble:
+        memo.store(weights, job.planner.selection.unmatched)
     return result
 
 

@@ -40,7 +40,9 @@ class Service:
 
     def __init__(self, options: Options, folder: Path) -> None:
         self.folder, self._plugins = folder, libraries(options.plugin_libraries)
-        self._cache = None if options.no_cache else Cache(options.cache_dir)
+        self.cache = None if options.no_cache else Cache(options.cache_dir)
+        self.engine_keys: dict[str, str] = {}  # per engine file
+        self.had_trouble = False  # a failure that may not happen again has shaped the result
         self._outcomes: dict[str, Outcome] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         (folder / ENGINES).mkdir(exist_ok=True)
@@ -61,8 +63,8 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
-        if self._cache is not None:
-            self._cache.trim()
+        if self.cache is not None:
+            self.cache.trim()
 
     def stop(self) -> None:
         self._pool.close()
@@ -74,10 +76,6 @@ class Service:
         return toolchain
 
     @property
-    def has_gpu(self) -> bool:
-        return bool(self._pool.greeting.gpu)
-
-    @property
     def jobs(self) -> int:
         """Classic TensorRT times kernels on the GPU, so builds at once would mislead each other."""
         return self._pool.jobs if self._chose_jobs or self.toolchain.flavour == "rtx" else 1
@@ -85,11 +83,11 @@ class Service:
     def probe(self, request: Request) -> Reply:
         """No engine is kept."""
         key = self._key(request)
-        if self._cache is not None and (record := self._cache.get("verdict", key)) is not None:
+        if self.cache is not None and (record := self.cache.get("verdict", key)) is not None:
             return msgspec.msgpack.decode(record, type=Reply)
         reply = self._ask(request, None)
-        if self._cache is not None and _lasting(reply):
-            self._cache.put("verdict", key, msgspec.msgpack.encode(reply))
+        if self.cache is not None and _lasting(reply):
+            self.cache.put("verdict", key, msgspec.msgpack.encode(reply))
         return reply
 
     def build(self, request: Request) -> Outcome:
@@ -102,15 +100,15 @@ class Service:
 
     def _build(self, request: Request, key: str) -> Outcome:
         name = f"{ENGINES}/{key[:24]}.engine"
-        path = self.folder / name
+        path, self.engine_keys[name] = self.folder / name, key
         with path.open("wb") as file:
-            record = None if self._cache is None else self._cache.get("engine", key, file)
+            record = None if self.cache is None else self.cache.get("engine", key, file)
         if record is not None:
             return Outcome(msgspec.msgpack.decode(record, type=Reply), name, cached=True)
         reply = self._ask(request, path)
-        if self._cache is not None and _lasting(reply) and path.stat().st_size <= self._cache.limit:
+        if self.cache is not None and _lasting(reply) and path.stat().st_size <= self.cache.limit:
             with path.open("rb") as file:
-                self._cache.put(
+                self.cache.put(
                     "engine", key, msgspec.msgpack.encode(reply), None if reply.error else file
                 )
         return Outcome(reply, name, cached=False)
@@ -119,13 +117,15 @@ class Service:
         models = self.folder / MODELS
         weights = {models / name.decode() for name in _WEIGHT_NAME.findall(request.model)}
         size = sum(path.stat().st_size for path in weights if path.exists())
-        return self._pool.ask(request, models, target, len(request.model) + size)
+        reply = self._pool.ask(request, models, target, len(request.model) + size)
+        self.had_trouble |= not _lasting(reply)
+        return reply
 
     def _key(self, request: Request) -> str:
-        return hashlib.sha256(self._circumstances + msgspec.msgpack.encode(request)).hexdigest()
+        return hashlib.sha256(self.circumstances + msgspec.msgpack.encode(request)).hexdigest()
 
     @cached_property
-    def _circumstances(self) -> bytes:
+    def circumstances(self) -> bytes:
         """All else that decides an answer. The builder's own code stands for its settings."""
         files = [builder.__file__, *self._plugins]
         return msgspec.msgpack.encode([self._pool.greeting, [sha256(Path(file)) for file in files]])

@@ -16,7 +16,7 @@ from partitioner.bundle.format import FORMAT, Block, Plan, all_blocks
 from partitioner.bundle.wiring import wiring_problem
 from partitioner.errors import BundleError
 from partitioner.model.protos import tensors_in
-from partitioner.planning.options import PathLike
+from partitioner.planning.options import PathLike, folder_path
 
 PLAN, CHECKSUMS, MODELS, ENGINES = "plan.json", "SHA256SUMS", "models", "engines"
 
@@ -27,7 +27,7 @@ class Bundle:
     """The plan and the ONNX models are read at once, so that a swap cannot mix two bundles."""
 
     def __init__(self, path: PathLike, *, check_engines: bool = True) -> None:
-        self.path = Path(path).expanduser().resolve()
+        self.path = folder_path(path)
         if not (self.path / PLAN).is_file():
             raise BundleError(self._not_a_bundle(path))
         text = self._read(PLAN)

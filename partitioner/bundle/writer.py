@@ -21,7 +21,7 @@ from partitioner.bundle.format import Plan, all_blocks
 from partitioner.bundle.reader import CHECKSUMS, ENGINES, MODELS, PLAN, sha256
 from partitioner.errors import BundleError
 from partitioner.model.weights import FOLDER as WEIGHTS
-from partitioner.planning.options import PathLike
+from partitioner.planning.options import PathLike, folder_path
 
 _OURS = re.compile(
     rf"{PLAN}|{CHECKSUMS}|{MODELS}(/b\d+\.onnx|/{WEIGHTS}(/[0-9a-f]{{64}})?)?|{ENGINES}(/[0-9a-f]+\.engine)?"
@@ -46,7 +46,7 @@ def staged(destination: PathLike, objection: Callable[[Path], str | None]) -> It
 
     `objection` is asked about a destination that is not empty, both before and after the body.
     """
-    target = Path(destination).expanduser().resolve()
+    target = folder_path(destination)
     staging = (
         target.with_name(
             f".{target.name or 'root'}.{_HOST}-{os.getpid()}-{secrets.token_hex(4)}.partial"
@@ -103,7 +103,9 @@ def _check_replaceable(target: Path, objection: Callable[[Path], str | None]) ->
     else:
         problem = (any(target.iterdir()) and objection(target)) or ""
     if problem:
-        raise BundleError(f"will not replace {target}: {problem}; name a new folder")
+        raise BundleError(
+            f"will not replace {target}: {problem}; move that away, or name a new folder"
+        )
 
 
 def _sweep(target: Path) -> None:

@@ -63,6 +63,7 @@ def inspect(bundle: str, as_json: bool, html: str | None) -> None:
     from partitioner.bundle.reader import Bundle
     from partitioner.report.page import render
 
+    flags.check_target(html, bundle)
     opened = Bundle(bundle)
     if html:
         flags.write_file(

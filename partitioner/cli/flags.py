@@ -152,6 +152,18 @@ def keywords(flags: dict[str, Any]) -> dict[str, Any]:
     return flags
 
 
+def check_target(path: str | None, *inputs: str | None) -> None:
+    """Refuse to write over what the command reads, or over a model."""
+    if path is None:
+        return
+    target = Path(path).expanduser().resolve()
+    for name in filter(None, inputs):
+        if target.is_relative_to(Path(name).expanduser().resolve()):
+            raise OptionError(f"writing {path} would change the input {name}; name another file")
+    if target.suffix.lower() == ".onnx" and target.exists():
+        raise OptionError(f"writing {path} would destroy a model; name another file")
+
+
 def write_file(path: str, write: Callable[[Path], object]) -> None:
     """A failure leaves an earlier file whole."""
     target = Path(path).expanduser()

@@ -31,6 +31,7 @@ def run(bundle: str, feed: str, output: str, **options: Any) -> None:
 
     from partitioner.model.feeds import read_feed, storable
 
+    flags.check_target(output, bundle, feed)
     with partitioner.InferenceSession(bundle, **options) as session:
         results = session.run(None, read_feed(feed, session.plan.signature))
         placements = session.placements()
@@ -48,12 +49,11 @@ def run(bundle: str, feed: str, output: str, **options: Any) -> None:
                     np.lib.format.write_array(member, array, allow_pickle=False)
 
     flags.write_file(output, write)
-    for name, array in arrays.items():
-        click.echo(
-            printable(
-                f"{name}: {'string' if array.dtype.kind == 'U' else array.dtype}{list(array.shape)}"
-            )
-        )
+    for port, value in zip(session.get_outputs(), results, strict=True):
+        form = f"{port.type}, stored as JSON"
+        if isinstance(value, np.ndarray):
+            form = f"{'string' if value.dtype == object else value.dtype}{list(value.shape)}"
+        click.echo(printable(f"{port.name}: {form}"))
     where = Counter(
         f"as a twin on the CPU ({p.reason})" if p.reason else f"on {p.device}" for p in placements
     )
@@ -127,6 +127,8 @@ def bench(
     from partitioner.measure.harness import benchmark
     from partitioner.measure.results import print_results, to_json, to_trace
 
+    for target in (trace, write_profile):
+        flags.check_target(target, bundle, feed, model)
     results = benchmark(bundle, feed, model, seconds, concurrency, **options)
     if as_json:
         click.echo(to_json(results).encode())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shutil
+import zlib
 from importlib import resources
 from pathlib import Path
 
@@ -16,7 +17,6 @@ from partitioner.errors import OptionError
 from partitioner.model.signature import Port
 from partitioner.planning.options import PathLike
 
-_HEADER = "# Written by `partitioner export`, which replaces this folder when it is run again.\n"
 _TYPES = {
     "float16": "FP16",
     "float32": "FP32",
@@ -60,7 +60,7 @@ def export_triton(
             f"{target} and the bundle overlap; name another folder with -o, or another --name"
         )
     with staged(target, _not_an_export) as folder:
-        (folder / "config.pbtxt").write_text(_HEADER + "\n".join(lines) + "\n", "ascii")
+        (folder / "config.pbtxt").write_text(_signed("\n".join(lines) + "\n"), "ascii")
         for file in (*bundle.files, CHECKSUMS):
             (folder / "1/bundle" / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(bundle.path / file, folder / "1/bundle" / file)
@@ -112,10 +112,15 @@ def _tensor(plan: Plan, side: str, port: Port, max_batch_size: int) -> str:
     return f'{side} {{ name: "{name}" data_type: TYPE_{kind} {fields} }}'
 
 
+def _signed(text: str) -> str:
+    return f"# Written by `partitioner export` ({zlib.crc32(text.encode()):08x})\n{text}"
+
+
 def _not_an_export(folder: Path) -> str | None:
     config = folder / "config.pbtxt"
-    if not config.is_file() or not config.read_bytes().startswith(_HEADER.encode()):
-        return "it is not an earlier export"
+    text = config.read_text("utf-8", "replace") if config.is_file() else ""
+    if text != _signed(text.partition("\n")[2]):
+        return "its config.pbtxt has been edited, or is not from an earlier export"
     for path in (*folder.glob("*"), *folder.glob("1/*")):
         if (name := path.relative_to(folder).as_posix()) not in _OURS:
             return f"it holds {name}, which is no part of an export"

@@ -110,6 +110,7 @@ def benchmark(
             median, p90, p99 = (1e3 * float(np.percentile(times, rank)) for rank in (50, 90, 99))
             contenders[name].latency_ms = Latency(median, p90, p99, len(times))
         for threads in concurrency:
+            log.info("Timing %d at once", threads)
             for name, call in calls.items():
                 contenders[name].calls_per_s[threads] = _throughput(
                     call, threads, seconds / len(concurrency)

@@ -43,7 +43,7 @@ class Verification:
         default_factory=dict
     )  # the worst output of each
     departure: str = ""  # the first block that differs, and how
-    unchecked: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -64,7 +64,7 @@ class Verification:
             f"The bundle {verdict} ONNX Runtime on the uncut model (rtol {self.allowed.rtol:g}, "
             f"atol {self.allowed.atol:g})."
         )
-        yield from self.unchecked
+        yield from self.remarks
 
 
 def allowed_error(plan: Plan, on_gpu: bool) -> Tolerance:
@@ -133,8 +133,16 @@ def verify(
             if not on_gpu
             else f"Blocks {', '.join(p.block for p in twins)} were"
         )
-        result.unchecked.append(
+        result.remarks.append(
             f"{which} not checked, since their twins ran instead: {twins[0].reason}."
+        )
+    if plan.settings.precision == "fp16" and not on_gpu:
+        result.remarks.append(
+            "Nor was float16 rounding: ONNX Runtime's CPU provider skips much of it."
+        )
+    if not result.passed and (plan.settings.precision == "fp16" or plan.settings.dequantize):
+        result.remarks.append(
+            "If that is too much, build without --precision fp16 or --dequantize."
         )
     if on_gpu or not result.passed:
         values = _step_through(

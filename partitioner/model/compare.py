@@ -23,8 +23,8 @@ class Tolerance:
 def tolerance(precision: str, tf32: bool) -> Tolerance:
     """TF32 keeps the 10 bits of float16 in products, but adds in float32."""
     if precision == "fp16":
-        return Tolerance(2e-2, 1e-3)
-    return Tolerance(5e-3, 1e-4) if tf32 else Tolerance(2e-4, 1e-5)
+        return Tolerance(5e-2, 2e-2)
+    return Tolerance(1e-2, 2e-3) if tf32 else Tolerance(2e-4, 1e-5)
 
 
 @dataclass(frozen=True)

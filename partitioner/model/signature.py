@@ -126,6 +126,9 @@ class FeedChecker:
     def _convert(self, port: Port, dtype: np.dtype[Any] | None, value: Any) -> Any:
         if value is None and not port.optional:
             raise FeedError(f"input {port.name!r} is None; give it a {port.type}")
+        if port.type.startswith("seq(tensor(") and isinstance(value, list | tuple):
+            item = Port(port.name, port.type[len("seq(") : -1], [], False)
+            return [self._convert(item, item.dtype, element) for element in value]
         if value is None or dtype is None or on_gpu(value):
             return value
         if hasattr(value, "__array__"):

@@ -98,6 +98,12 @@ class Options:
             raise OptionError(f"dims is {self.dims!r}; give {{name: (min, opt, max)}}")
 
 
+def folder_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise OptionError(f"the folder is given as {path!r}; give its path")
+    return Path(path).expanduser().resolve()
+
+
 def libraries(paths: Sequence[PathLike] | PathLike) -> tuple[str, ...]:
     """Absolute paths, so that the loader never searches for a library of the same name."""
     found = [Path(path).expanduser().absolute() for path in _listed("libraries", paths)]

@@ -20,6 +20,10 @@ _SHRINKS = frozenset(
 )
 _COUNTS = frozenset({"Cast", "Ceil", "Floor", "Mod", "Round"})  # a rounding error changes a count
 _ARITHMETIC = frozenset({"Add", "Clip", "Div", "Max", "Min", "Mul", "Sub"})
+_PERIODIC = frozenset({"Cos", "Sin", "Tan"})  # only the low digits of a large angle matter
+_CARRIES = _ARITHMETIC | set(
+    "Concat Einsum Expand Gather MatMul Neg Reshape Slice Squeeze Tile Transpose Unsqueeze".split()
+)
 
 
 def float32_reasons(
@@ -31,8 +35,10 @@ def float32_reasons(
         return [value for value in values if analysis.fact(value).kind.dtype == ir.DataType.FLOAT]
 
     nodes = list(walk(model.graph))
-    exact = set(analysis.sizing)
+    exact, angles = set(analysis.sizing), set[ir.Value]()
     for node in reversed(nodes):
+        if node.op_type in _PERIODIC or (node.op_type in _CARRIES and node.outputs[0] in angles):
+            angles.update(value for value in node.inputs if value is not None)
         counts = node.op_type in _COUNTS and not (
             node.op_type == "Cast"
             and analysis.fact(node.outputs[0]).kind.dtype
@@ -55,6 +61,9 @@ def float32_reasons(
         large = next(
             (v for v in (*inputs, *outputs) if not peaks.get(v, 0) * _MARGIN <= _LARGEST), None
         )
+        tiny = next(
+            (v for v in (*inputs, *outputs) if 0 < peaks.get(v, 0) < _SMALLEST * _MARGIN), None
+        )
         inherited = not wide.isdisjoint(inputs)
         if (
             square
@@ -68,6 +77,10 @@ def float32_reasons(
             reasons[node] = f"the constant {weights.name!r} lies outside the range of float16"
         elif large is not None:
             reasons[node] = f"{large.name!r} reached {peaks[large]:.3g} on the samples"
+        elif tiny is not None:
+            reasons[node] = f"{tiny.name!r} never rose above {peaks[tiny]:.3g} on the samples"
+        elif not angles.isdisjoint(outputs):
+            reasons[node] = "its result is part of an angle"
         elif inherited:
             reasons[node] = "it reads a value that can lie outside the range of float16"
         elif not exact.isdisjoint(outputs) and node.op_type not in _SHRINKS - {"Div"}:

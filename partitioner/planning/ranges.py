@@ -48,6 +48,12 @@ def input_ranges(
             ranges[name] = InputRange(
                 triple, _names(port) if port.ranked else [None] * len(triple[0])
             )
+    if unranked := [port.name for port in missing if not port.ranked]:
+        raise OptionError(
+            f"the model does not declare the rank of {unranked[0]!r}; give real inputs with "
+            "--sample, "
+            f"or add {shlex.quote(f'--shape={unranked[0]}=MIN:OPT:MAX')}, as in 1x3:2x3:8x3"
+        )
     if missing:
         flags = " ".join(f"--shape {shlex.quote(_suggestion(port, by_name))}" for port in missing)
         raise OptionError(
@@ -139,8 +145,6 @@ def _implied(
 
 
 def _suggestion(port: Port, by_name: dict[str, Span]) -> str:
-    if not port.ranked:
-        return f"{port.name}=1x1:1x64:8x256"
     spans = [
         (size,) * 3
         if isinstance(size, int)
