@@ -101,7 +101,8 @@ def prepare(
         read_profile(options.device_profile),
         libraries(options.custom_op_libraries),
     )
-    log.info("Loading the model")
+    say = log.debug if quiet else log.info
+    say("Loading the model")
     model = tidy(load(source))
     samples = [read_feed(sample, model.signature) for sample in options.samples]
     ranges = input_ranges(model.signature, options, samples, model.notes)
@@ -115,7 +116,7 @@ def prepare(
         literal=literal,
     )
 
-    log.info("Deriving shape ranges")
+    say("Deriving shape ranges")
     store, half = WeightStore(service.folder / MODELS), options.precision == "fp16"
     analysis, seen = derive(model, ranges, samples, store, custom_ops, peaks=half)
     if half and not samples:
@@ -123,7 +124,7 @@ def prepare(
             "float16 was checked on generated inputs only; give real ones with --sample"
         )
 
-    log.info("Asking %s about each node", service.toolchain)
+    say("Asking %s about each node", service.toolchain)
     subgraphs = Subgraphs(model, analysis, store, options.tf32)
     rules = Rules(model, analysis, plugins=bool(options.plugin_libraries))
     marker = Marker(subgraphs, selection, rules, Prober(subgraphs, service.probe))

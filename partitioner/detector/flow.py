@@ -14,6 +14,7 @@ UNCUTTABLE = -1
 
 _INFINITY = 2**30 - 1
 _FINITE_TOTAL = 2**29  # leaves room for every arc to be rounded up
+_BATCH = 4000  # vertices
 
 
 class Network:
@@ -38,29 +39,38 @@ class Network:
     def source_side(self) -> Mask:
         """The smallest source side of a minimum cut: unique, however vertices are numbered."""
         tail, head, weight = (np.concatenate(part) for part in zip(*self._arcs, strict=True))
-        shape = (self._size, self._size)
-        summed = csr_array((self._scaled(tail, head, weight), (tail, head)), shape=shape)
-        summed.data = np.minimum(summed.data, _INFINITY)
-        capacity = summed.astype(np.int32)
-        flow = maximum_flow(capacity, SOURCE, SINK).flow
-        residual = (capacity - flow) > 0
+        inner = (tail > SINK) & (head > SINK)
+        links = (np.ones(int(inner.sum()), bool), (tail[inner], head[inner]))
+        part = connected_components(csr_array(links, shape=(self._size,) * 2), directed=False)[1]
+        owner = part[np.maximum(tail, head)]
+        # Each independent part is fitted into 30 bits by itself, which keeps its precision.
+        finite = np.maximum(weight, 0)
+        divisor = (np.bincount(owner, finite) // _FINITE_TOTAL).astype(np.int64) + 1
+        capacity = np.where(weight == UNCUTTABLE, _INFINITY, -(-finite // divisor[owner]))
+
+        # Each phase of the flow visits every vertex that it is given, so the parts that need few
+        # phases must not wait for those that need many.
+        batch = (np.cumsum(np.bincount(part)) // _BATCH)[owner]
+        order = np.argsort(batch, kind="stable")
         side = np.zeros(self._size, bool)
-        side[breadth_first_order(residual, SOURCE, return_predecessors=False)] = True
-        arcs = summed.tocoo()
-        crossing = arcs.data[side[arcs.row] & ~side[arcs.col]]
-        sent = flow.data[flow.indptr[SOURCE] : flow.indptr[SOURCE + 1]].sum(dtype=np.int64)
-        if side[SINK] or crossing.sum() != sent:
-            raise InternalError("the weight of a minimum cut differs from its maximum flow")
+        for arcs in np.split(order, np.flatnonzero(np.diff(batch[order])) + 1):
+            ends = np.concatenate([[SOURCE, SINK], tail[arcs], head[arcs]])
+            vertices, local = np.unique(ends, return_inverse=True)
+            tails, heads = np.split(local[2:], 2)
+            network = csr_array((capacity[arcs], (tails, heads)), shape=(len(vertices),) * 2)
+            side[vertices] = _source_side(network)
         return side
 
-    def _scaled(self, tail: Ints, head: Ints, weight: Ints) -> Ints:
-        """Fit each independent part of the network into 30 bits by itself, to keep precision."""
-        finite = np.maximum(weight, 0)
-        if finite.sum(dtype=np.float64) > _FINITE_TOTAL:
-            inner = (tail > SINK) & (head > SINK)
-            links = (np.ones(int(inner.sum()), bool), (tail[inner], head[inner]))
-            graph = csr_array(links, shape=(self._size, self._size))
-            part = connected_components(graph, directed=False)[1][np.maximum(tail, head)]
-            divisor = np.bincount(part, finite) // _FINITE_TOTAL + 1
-            finite = -(-finite // divisor.astype(np.int64)[part])
-        return np.where(weight == UNCUTTABLE, _INFINITY, finite)
+
+def _source_side(network: csr_array) -> Mask:
+    network.data = np.minimum(network.data, _INFINITY)  # parallel arcs have been summed
+    capacity = network.astype(np.int32)
+    flow = maximum_flow(capacity, SOURCE, SINK).flow
+    side = np.zeros(network.shape[0], bool)
+    side[breadth_first_order((capacity - flow) > 0, SOURCE, return_predecessors=False)] = True
+    arcs = network.tocoo()
+    crossing = arcs.data[side[arcs.row] & ~side[arcs.col]]
+    sent = flow.data[flow.indptr[SOURCE] : flow.indptr[SOURCE + 1]].sum(dtype=np.int64)
+    if side[SINK] or crossing.sum() != sent:
+        raise InternalError("the weight of a minimum cut differs from its maximum flow")
+    return side

@@ -66,7 +66,9 @@ class HostModels:
             ),
             default=1,
         )
-        small = (block.flops + sum(tensor.bytes for tensor in edges)) * growth < _THREADS_FROM_WORK
+        # The model's own size stands for the work of operators that have no count, such as trees.
+        work = block.flops + sum(tensor.bytes for tensor in edges)
+        small = work * growth + len(bundle.model(block)) < _THREADS_FROM_WORK
         small &= block.device != "cpu" or all(tensor.shape is not None for tensor in edges)
         cuda = self._cuda_index is not None and block.device == "cpu"
         settings = Settings(
