@@ -24,7 +24,7 @@ from partitioner.model.reference import reference_model, reference_with
 from partitioner.model.signature import Feed, Port, Signature
 from partitioner.planning.options import PathLike, libraries
 from partitioner.runtime.host_steps import failed
-from partitioner.runtime.lanes import GpuLane
+from partitioner.runtime.lanes import Call, GpuLane
 from partitioner.runtime.record import Record, Warner
 from partitioner.runtime.resources import GpuCode, HostModels
 from partitioner.runtime.session import InferenceSession
@@ -231,7 +231,7 @@ def _alone(
     with contextlib.closing(
         GpuLane(single, models, Warner(silent=True), code, use_graphs=False)
     ) as lane:
-        results = lane.run(feed, record, None, (), False)
+        results = lane.run(Call(feed), record)
     return None if record.detours else results
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,6 +80,23 @@ class Download(Op):
             )
 
 
+class Twins(NamedTuple):
+    """Runs a GPU block's twin in its place, and never silently."""
+
+    models: HostModels
+    warn: Warner
+
+    def run(self, block: Block, feed: dict[str, Any], record: Record, reason: str) -> list[Any]:
+        try:
+            results = self.models(block).run(feed)
+        except OrtError as error:
+            raise failed(block, error) from error
+        record.detours[block.id] = reason
+        remedy = "build with wider ranges or more samples to keep it on the GPU"
+        self.warn(block.id, f"block {block.id} runs on the CPU: {reason}; {remedy}")
+        return results
+
+
 class BlockOp(Op):
     """A GPU block. Its twin leaves the same state behind, so later steps cannot tell which ran."""
 
@@ -90,14 +107,13 @@ class BlockOp(Op):
         inputs: list[Slot],
         outputs: list[Slot],
         on_host: set[Slot],
-        twins: HostModels,
-        warn: Warner,
+        twins: Twins,
     ) -> None:
         reads, writes = (
             [slot for slot in side if slot not in on_host] for side in (inputs, outputs)
         )
         super().__init__(memory, block.id, reads, writes)
-        self.kind, self._block, self._twins, self._warn = block.device, block, twins, warn
+        self.kind, self._block, self._twins = block.device, block, twins
         self._inputs, self._outputs, self._on_host = inputs, outputs, on_host
 
     def _run_twin(self, record: Record, reason: str) -> None:
@@ -108,22 +124,13 @@ class BlockOp(Op):
             else memory.read(slot.buffer.address, slot.shape, slot.dtype)
             for slot in self._inputs
         }
-        try:
-            results = self._twins(block).run(feed)
-        except OrtError as error:
-            raise failed(block, error) from error
+        results = self._twins.run(block, feed, record, reason)
         for slot, value in zip(self._outputs, results, strict=True):
             slot.shape = value.shape
             if slot in self._on_host:
                 slot.host = value
             else:
                 memory.write(slot.buffer, value)
-        record.detours[block.id] = reason
-        self._warn(
-            block.id,
-            f"block {block.id} runs on the CPU: {reason}; build with wider ranges or more samples "
-            "to keep it on the GPU",
-        )
 
 
 class EngineOp(BlockOp):
@@ -134,12 +141,11 @@ class EngineOp(BlockOp):
         inputs: list[Slot],
         outputs: list[Slot],
         engine: Engine,
-        twins: HostModels,
-        warn: Warner,
+        twins: Twins,
     ) -> None:
         pairs = zip((*engine.inputs, *engine.outputs), (*inputs, *outputs), strict=True)
         on_host = {slot for name, slot in pairs if name in engine.on_host}
-        super().__init__(memory, block, inputs, outputs, on_host, twins, warn)
+        super().__init__(memory, block, inputs, outputs, on_host, twins)
         self._engine = engine
         self.host_outputs = [slot for slot in outputs if slot in on_host]
         self.valued = [
@@ -248,10 +254,9 @@ class KernelOp(BlockOp):
         inputs: list[Slot],
         outputs: list[Slot],
         operator: Operator,
-        twins: HostModels,
-        warn: Warner,
+        twins: Twins,
     ) -> None:
-        super().__init__(memory, block, inputs, outputs, set(), twins, warn)
+        super().__init__(memory, block, inputs, outputs, set(), twins)
         self._operator, self._ran, self.may_capture = operator, False, not operator.waits
 
     def run(self, record: Record) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from partitioner.bundle.format import Plan
 from partitioner.engines.cpu import to_numpy
@@ -16,6 +16,13 @@ from partitioner.model.signature import Feed, FeedChecker
 from partitioner.runtime.record import Record, Span, Warner
 from partitioner.runtime.resources import GpuCode, HostModels
 from partitioner.runtime.schedule import Compiler, Gpu, Schedule
+
+
+class Call(NamedTuple):
+    feed: Feed
+    spans: list[Span] | None = None  # if given, every step is waited for and timed
+    gpu_inputs: tuple[str, ...] = ()
+    gpu_outputs: bool = False
 
 
 class HostLane:
@@ -32,15 +39,8 @@ class HostLane:
     def _compile(self) -> Schedule:
         return Compiler(self._plan, self._models, None, self._warn)()
 
-    def run(
-        self,
-        feed: Feed,
-        record: Record,
-        spans: list[Span] | None,
-        gpu_inputs: tuple[str, ...],
-        gpu_outputs: bool,
-    ) -> dict[str, Any]:
-        return self._execute(self._schedule, feed, record, spans)
+    def run(self, call: Call, record: Record) -> dict[str, Any]:
+        return self._execute(self._schedule, call.feed, record, call.spans)
 
     def close(self) -> None:
         """The host holds nothing that needs freeing."""
@@ -92,14 +92,8 @@ class GpuLane(HostLane):
         self._schedules[gpu_inputs, gpu_outputs] = schedule
         return schedule
 
-    def run(
-        self,
-        feed: Feed,
-        record: Record,
-        spans: list[Span] | None,
-        gpu_inputs: tuple[str, ...],
-        gpu_outputs: bool,
-    ) -> dict[str, Any]:
+    def run(self, call: Call, record: Record) -> dict[str, Any]:
+        feed, spans, gpu_inputs, gpu_outputs = call
         with self._device:
             schedule = self._schedules.get((gpu_inputs, gpu_outputs)) or self._compile(
                 gpu_inputs, gpu_outputs

@@ -18,7 +18,7 @@ from partitioner.errors import BundleError
 from partitioner.kernels.memory import Buffer, Memory
 from partitioner.kernels.operators import make_operator
 from partitioner.model.kinds import numpy_type, parse_type
-from partitioner.runtime.gpu_ops import Download, EngineOp, KernelOp, Op, Upload
+from partitioner.runtime.gpu_ops import Download, EngineOp, KernelOp, Op, Twins, Upload
 from partitioner.runtime.gpu_steps import Export, Import, Segment, Wait
 from partitioner.runtime.host_steps import IfStep, OrtStep, PinnedOrtStep, Step
 from partitioner.runtime.record import Warner
@@ -59,7 +59,7 @@ class Compiler:
     """Without a GPU, every block runs its ONNX model."""
 
     def __init__(self, plan: Plan, models: HostModels, gpu: Gpu | None, warn: Warner) -> None:
-        self._plan, self._models, self._gpu, self._warn = plan, models, gpu, warn
+        self._plan, self._models, self._gpu, self._twins = plan, models, gpu, Twins(models, warn)
         self._slots: dict[str, Slot] = {}
         self._segments: list[Segment] = []
         self._at = _Position()
@@ -207,12 +207,12 @@ class Compiler:
                     f"the engine of block {block.id} does not match the plan; build the bundle "
                     "again"
                 )
-            op = EngineOp(memory, block, inputs, outputs, engine, self._models, self._warn)
+            op = EngineOp(memory, block, inputs, outputs, engine, self._twins)
             self._need_on_host([slot.name for slot in op.valued])
         else:
             assert code.kernels is not None
             operator = make_operator(block.ops[0], block.kernel or {}, code.kernels, memory)
-            op = KernelOp(memory, block, inputs, outputs, operator, self._models, self._warn)
+            op = KernelOp(memory, block, inputs, outputs, operator, self._twins)
         self._need_on_gpu([slot.name for slot in op.reads])
         segment = self._queue([op])
         made = [slot.name for slot in op.writes]

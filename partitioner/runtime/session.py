@@ -19,7 +19,7 @@ from partitioner.model.signature import FeedChecker, Port, on_gpu, unknown_name
 from partitioner.planning.options import PathLike, libraries
 from partitioner.planning.ranges import InputRange
 from partitioner.planning.shapes.synthesis import OPT, synthesise
-from partitioner.runtime.lanes import GpuLane, HostLane, LanePool
+from partitioner.runtime.lanes import Call, GpuLane, HostLane, LanePool
 from partitioner.runtime.record import Placement, Record, Span, Warner
 from partitioner.runtime.resources import GpuCode, HostModels
 
@@ -206,17 +206,14 @@ class InferenceSession:
         self, given: Mapping[str, Any], spans: list[Span] | None, gpu_outputs: bool
     ) -> dict[str, Any]:
         feed = self._check(given)
-        gpu_inputs = tuple(
-            [
-                name
-                for name, value in feed.items()
-                if type(value) is not np.ndarray and on_gpu(value)
-            ]
-        )
+        gpu_inputs = [
+            n for n, value in feed.items() if type(value) is not np.ndarray and on_gpu(value)
+        ]
+        call = Call(feed, spans, tuple(gpu_inputs), gpu_outputs)
         off_gpu = self._off_gpu
         if self._gpu is not None:
             try:
-                return self._on(self._gpu, "", feed, spans, gpu_inputs, gpu_outputs)
+                return self._on(self._gpu, "", call)
             except DeviceError as error:
                 if gpu_inputs or gpu_outputs:
                     raise
@@ -227,22 +224,14 @@ class InferenceSession:
                 "this session runs on the CPU, so it has no use for device arrays; open it with "
                 'device="cuda"'
             )
-        return self._on(self._host, off_gpu, feed, spans, (), False)
+        return self._on(self._host, off_gpu, call)
 
-    def _on(
-        self,
-        pool: LanePool,
-        off_gpu: str,
-        feed: dict[str, Any],
-        spans: list[Span] | None,
-        gpu_inputs: tuple[str, ...],
-        gpu_outputs: bool,
-    ) -> dict[str, Any]:
+    def _on(self, pool: LanePool, off_gpu: str, call: Call) -> dict[str, Any]:
         record = self._latest.record = Record(off_gpu, {}, {})
         lane = pool.take()
         kept: HostLane | None = lane
         try:
-            return lane.run(feed, record, spans, gpu_inputs, gpu_outputs)
+            return lane.run(call, record)
         except DeviceError:
             kept = None  # its state is unknown, and its memory may be what the GPU lacks
             lane.close()
