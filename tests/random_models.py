@@ -79,9 +79,7 @@ def _body(rng, values, prefix, count, depth):
     return " ".join(lines)
 
 
-def check_seed(seed, folder, strategy):
-    """Builds one model, and compares it with ONNX Runtime on the twins and the simulated GPU."""
-    rng, numbers = random.Random(seed), np.random.default_rng(seed)
+def random_model(rng, numbers):
     values = {"f": ["x"], "i": ["k"], "b": [], "d": []}
     text = _body(rng, values, "v", rng.randint(2, 14), 0)
     outputs = {own[-1] for own in values.values() if own} | {rng.choice(values["f"])}
@@ -97,6 +95,13 @@ def check_seed(seed, folder, strategy):
         18,
         **constants,
     )
+    return proto, text
+
+
+def check_seed(seed, folder, strategy):
+    """Builds one model, and compares it with ONNX Runtime on the twins and the simulated GPU."""
+    rng, numbers = random.Random(seed), np.random.default_rng(seed)
+    proto, text = random_model(rng, numbers)
     names = [node.name for node in proto.graph.node]
     (folder / "profile.json").write_text(SLOW_CPU)
     plan = partitioner.build(
