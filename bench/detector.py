@@ -1,6 +1,6 @@
-"""The detector against brute force, torch.fx and the clock: python -m bench.detector PART [FOLDER]
+"""The detector against brute force, torch.fx and the clock: python -m bench.detector PART [ARGUMENT]
 
-PART is optimality, scaling, command, or corpus (which needs the FOLDER of models).
+PART is optimality, scaling (of one graph, if named), command, or corpus (with the folder of models).
 """
 
 import argparse
@@ -82,21 +82,21 @@ def time_grouping(shape, size, strategy):
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def scaling(_):
+def scaling(shape):
     print(
         "| Graph | Strategy | 10,000 | 100,000 | 1,000,000 | Ratios | Peak memory |\n"
         + "|---" * 7
         + "|"
     )
-    for shape in ("deep", "wide", "ladder"):
+    for graph in [str(shape)] if shape else ("deep", "wide", "ladder"):
         for strategy in ("fewest", "auto"):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 runs = [
-                    pool.apply(time_grouping, (shape, 10**power, strategy)) for power in (4, 5, 6)
+                    pool.apply(time_grouping, (graph, 10**power, strategy)) for power in (4, 5, 6)
                 ]
             a, b, c = (seconds for seconds, _ in runs)
             figures = f"{a:.2f} s | {b:.2f} s | {c:.1f} s | {b / a:.1f}, {c / b:.1f} | {runs[-1][1]:.1f} GiB"
-            print(f"| {shape} | {strategy} | {figures} |", flush=True)
+            print(f"| {graph} | {strategy} | {figures} |", flush=True)
 
 
 def command(_):
@@ -206,6 +206,6 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (optimality, scaling, command, corpus)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("argument", type=Path, nargs="?")
     arguments = parser.parse_args()
-    parts[arguments.part](arguments.folder)
+    parts[arguments.part](arguments.argument)

@@ -149,6 +149,18 @@ def test_cuts_are_right_past_32_bits(weights):
         assert network.source_side()[middle[0]] == (first > second)
 
 
+def test_solving_independent_parts_in_batches_changes_nothing(monkeypatch):
+    rng = random.Random(4)
+    for dag, marked in cases(60, 80):
+        costs, blocks = graphs.random_costs(rng, dag), []
+        for size in (10**9, 3):
+            monkeypatch.setattr("partitioner.detector.flow._BATCH", size)
+            blocks.append(
+                [group(dag, marked, name, costs).block.tolist() for name in ("auto", "fewest")]
+            )
+        assert blocks[0] == blocks[1]
+
+
 def test_sorting_keeps_a_valid_order_and_handles_a_reversed_ladder():
     assert topological_order([[], [], [0], [1], []]) == [0, 1, 2, 3, 4]
     size = 100_000

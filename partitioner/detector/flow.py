@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, connected_components, maximum_flow
@@ -22,7 +24,7 @@ class Network:
 
     def __init__(self) -> None:
         self._size = 2
-        self._arcs: list[tuple[Ints, Ints, Ints]] = []
+        self._arcs: list[tuple[np.ndarray, np.ndarray, Ints]] = []
 
     def vertices(self, count: int) -> Ints:
         self._size += count
@@ -34,32 +36,56 @@ class Network:
         # An arc between the terminals costs the same in every cut.
         useful = (tails != heads) & (tails != SINK) & (heads != SOURCE) & (weights != 0)
         useful &= (tails != SOURCE) | (heads != SINK)
-        self._arcs.append((tails[useful], heads[useful], weights[useful]))
+        ends = tails[useful].astype(np.int32), heads[useful].astype(np.int32)
+        self._arcs.append((*ends, weights[useful]))
 
     def source_side(self) -> Mask:
         """The smallest source side of a minimum cut: unique, however vertices are numbered."""
         tail, head, weight = (np.concatenate(part) for part in zip(*self._arcs, strict=True))
-        inner = (tail > SINK) & (head > SINK)
-        links = (np.ones(int(inner.sum()), bool), (tail[inner], head[inner]))
-        part = connected_components(csr_array(links, shape=(self._size,) * 2), directed=False)[1]
-        owner = part[np.maximum(tail, head)]
-        # Each independent part is fitted into 30 bits by itself, which keeps its precision.
-        finite = np.maximum(weight, 0)
-        divisor = (np.bincount(owner, finite) // _FINITE_TOTAL).astype(np.int64) + 1
-        capacity = np.where(weight == UNCUTTABLE, _INFINITY, -(-finite // divisor[owner]))
+        self._arcs.clear()
+        part = _parts(tail, head, self._size)
+        capacity = _scaled(weight, part[np.maximum(tail, head)])
+        del weight
 
         # Each phase of the flow visits every vertex that it is given, so the parts that need few
         # phases must not wait for those that need many.
-        batch = (np.cumsum(np.bincount(part)) // _BATCH)[owner]
-        order = np.argsort(batch, kind="stable")
+        batch = (np.cumsum(np.bincount(part[2:])) // _BATCH)[part[2:]]
+        vertices = np.argsort(batch, kind="stable") + 2
+        row = np.arange(self._size, dtype=np.int32)
+        row[vertices] = row[2:].copy()
+        network = csr_array((capacity, (row[tail], row[head])), shape=(self._size,) * 2)
+        del tail, head, capacity
         side = np.zeros(self._size, bool)
-        for arcs in np.split(order, np.flatnonzero(np.diff(batch[order])) + 1):
-            ends = np.concatenate([[SOURCE, SINK], tail[arcs], head[arcs]])
-            vertices, local = np.unique(ends, return_inverse=True)
-            tails, heads = np.split(local[2:], 2)
-            network = csr_array((capacity[arcs], (tails, heads)), shape=(len(vertices),) * 2)
-            side[vertices] = _source_side(network)
+        side[SOURCE] = True
+        ends = [0, *(np.flatnonzero(np.diff(batch[vertices - 2])) + 1).tolist(), len(vertices)]
+        supply = network[[SOURCE]].toarray()[0] if len(ends) > 2 else None
+        for start, stop in itertools.pairwise(ends):
+            own = network if supply is None else _rows(network, supply, start + 2, stop + 2)
+            side[vertices[start:stop]] = _source_side(own)[2:]
         return side
+
+
+def _parts(tail: Ints, head: Ints, size: int) -> Ints:
+    """A label per vertex, shared by those that are connected other than through a terminal."""
+    inner = (tail > SINK) & (head > SINK)
+    links = (np.ones(int(inner.sum()), bool), (tail[inner], head[inner]))
+    return np.asarray(connected_components(csr_array(links, shape=(size, size)), directed=False)[1])
+
+
+def _scaled(weight: Ints, owner: Ints) -> Ints:
+    """Each independent part is fitted into 30 bits by itself, which keeps its precision."""
+    finite = np.maximum(weight, 0)
+    divisor = (np.bincount(owner, finite) // _FINITE_TOTAL).astype(np.int64) + 1
+    return np.where(weight == UNCUTTABLE, _INFINITY, -(-finite // divisor[owner]))
+
+
+def _rows(network: csr_array, supply: Ints, start: int, stop: int) -> csr_array:
+    """The terminals with the vertices from `start` to `stop`, which no other arc enters."""
+    arcs, fed = network[start:stop].tocoo(), np.flatnonzero(supply[start:stop])
+    tail = np.concatenate([np.full(len(fed), SOURCE), arcs.row + 2])
+    head = np.concatenate([fed + 2, np.where(arcs.col == SINK, SINK, arcs.col - start + 2)])
+    weight = np.concatenate([supply[start + fed], arcs.data])
+    return csr_array((weight, (tail, head)), shape=(stop - start + 2,) * 2)
 
 
 def _source_side(network: csr_array) -> Mask:
