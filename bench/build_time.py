@@ -104,7 +104,10 @@ def cache(folder, scratch):
 
 def large(_, scratch, layers=10, width=8192):
     steps = " ".join(f"m{n} = MatMul(v{n}, w{n}) v{n + 1} = Tanh(m{n})" for n in range(layers))
-    proto, size = model(f"(float[1, {width}] v0) => (v{layers}) {{ {steps} }}"), 4 * width**2
+    proto, size = (
+        model(f"(float[1, {width}] v0) => (float[1, {width}] v{layers}) {{ {steps} }}"),
+        4 * width**2,
+    )
     with (scratch / "weights.bin").open("wb") as file:
         for n in range(layers):
             (noise(width, width, seed=n) / np.float32(width**0.5)).tofile(file)
