@@ -224,7 +224,7 @@ def test_a_bad_model(cli, tmp_path, words):
         ("run absent -i x.npz -o y.npz", "absent does not exist"),
         ("run b -i absent.npz -o y.npz --device cpu", "cannot read absent.npz"),
         ("run b -i m.onnx -o y.npz --device cpu", "is not a feed"),
-        ("run b -i x.npz -o x.npz/y.npz --device cpu", "cannot write"),
+        ("run b -i x.npz -o m.onnx/y.npz --device cpu", "cannot write"),
     ],
 )
 def test_a_bad_argument(cli, arguments, words):

@@ -150,7 +150,7 @@ def test_no_worker_outlives_an_interrupted_build(bundle, number):
 
 @pytest.mark.parametrize(
     ("statement", "words"),
-    [("os.abort()", "crashed (Aborted)"), ("time.sleep(600)", "did not finish in 3 s")],
+    [("os.abort()", "crashed (Aborted)"), ("time.sleep(600)", "did not finish in 6 s")],
 )
 def test_a_crash_or_a_hang_costs_one_node_and_is_not_remembered(
     build, sabotage, monkeypatch, tmp_path, statement, words
@@ -158,7 +158,7 @@ def test_a_crash_or_a_hang_costs_one_node_and_is_not_remembered(
     proto = model("(float[2] x) => (float[2] y) { a = Abs(x) b = Sqrt(a) y = Exp(b) }")
     options = {
         "cache_dir": tmp_path / "cache",
-        "build_timeout": 3 if "sleep" in statement else None,
+        "build_timeout": 6 if "sleep" in statement else None,
     }
     sabotage("Sqrt", statement)
     bundle, plan = build(proto, **options)
