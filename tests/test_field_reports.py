@@ -462,5 +462,7 @@ def test_a_spelt_out_layer_norm_keeps_float32_under_fp16(build, samples, square)
         epsilon=f32(1e-12),
     )
     bundle, plan = build(proto, precision="fp16", samples=samples)
-    assert set(plan.blocks[0].float32_nodes) == {"mean", "p", "v", "e", "s"}
+    # The generated input has no variance, which makes the divisor too small for float16 as well.
+    kept = {"mean", "p", "v", "e", "s"} | (set() if samples else {"y"})
+    assert set(plan.blocks[0].float32_nodes) == kept
     assert check(bundle, proto, {"x": f32([[300, -300]])}, tolerance=1e-3)[0].tolist() == [[1, -1]]
