@@ -127,7 +127,9 @@ def test_a_build_killed_at_any_point_leaves_one_whole_bundle(bundle, original):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_worker_outlives_an_interrupted_build(bundle, number):
     hang = "from partitioner.engines import builder; import time; builder.Builder._build = lambda *a: time.sleep(600); "
-    code = f"from partitioner.engines import pool; pool.START = {hang!r} + pool.START; from partitioner.cli.main import main; main()"
+    # A background job inherits an ignored SIGINT; a terminal would not.
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    code += f"from partitioner.engines import pool; pool.START = {hang!r} + pool.START; from partitioner.cli.main import main; main()"
     with subprocess.Popen(
         [sys.executable, "-c", code, *COMMAND[3:]], cwd=bundle.parent, stderr=-1, text=True
     ) as build:
