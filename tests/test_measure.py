@@ -12,7 +12,7 @@ from partitioner.measure import calibration
 from partitioner.measure.verify import verify
 from partitioner.model.compare import compare, tolerance
 from tests.models import check, f32, i64, layout, model, noise
-from tests.simulated_tensorrt import Blueprint
+from tests.simulated_engine import Blueprint
 
 TEXT = "(float[N, 4] x) => (float[N, 4] y) { a = Tanh(x) u = Neg(a) b = Mul(u, w) v = Neg(b) y = Exp(v) }"
 PROTO, FEED = model(TEXT, w=f32(2)), {"x": noise(2, 4)}
