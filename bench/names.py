@@ -10,12 +10,12 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-TENSORRT = r"\b(?:trt|network|parser|config|profile|error|tensor|_builder|_runtime|context|_engine)((?:\.\w+)+)"
+TENSORRT = r"\b(?:trt|network|parser|config|profile|error|tensor|_builder|_?runtime|_?context|_engine)((?:\.\w+)+)"
 PYCUDA = r"\b(?:driver|gpu)((?:\.\w+)+)"
 # Used only with TensorRT-RTX, or members of our own classes of the same names.
 NOT_CLASSIC = """ComputeCapability CURRENT DynamicShapesKernelSpecializationStrategy EAGER EngineInvalidityDiagnostics
     EngineValidity INVALID REQUIRE_USER_ALLOCATION engine_header_size get_engine_validity num_compute_capabilities
-    set_compute_capability set_runtime_cache __members__""".split()
+    set_compute_capability set_runtime_cache __members__ is_stream_capturable close contexts host_outputs""".split()
 
 
 def missing(archive):

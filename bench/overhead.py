@@ -20,7 +20,7 @@ from bench.corpus_models import options_for
 from partitioner.kernels import on_bindings
 from partitioner.measure.harness import interleaved
 from tests.models import model
-from tests.simulated_tensorrt import IExecutionContext
+from tests.simulated_context import IExecutionContext
 from tests.simulation import simulated
 
 BLOCKS = 50
@@ -75,11 +75,13 @@ def own_time(folder):
     bundle = chain(folder / "mixed", ["Neg", "Abs"] * BLOCKS, exclude_op="Neg")
     for graphs in (True, False):
         with (
-            simulated(bundle),
+            simulated(bundle) as gpu,
             partitioner.InferenceSession(bundle, "cuda", cuda_graphs=graphs) as session,
             ExitStack() as stubs,
         ):
-            session.warm_up()
+            session.warm_up(FEED)
+            session.run(None, FEED)
+            assert bool(gpu.counts["launch_graph"]) == graphs
             for (
                 name
             ) in "GraphLaunch EventRecord EventSynchronize MemcpyHtoDAsync MemcpyDtoHAsync".split():

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib
 import importlib.util
 import platform
 import sys
 import threading
+from collections import deque
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -65,21 +67,103 @@ def load_plugins(trt: Any, libraries: Sequence[str]) -> None:
             ) from error
 
 
+class Errors:
+    """TensorRT's error messages: a list for each calling thread, and one for its own threads."""
+
+    def __init__(self) -> None:
+        self._local = threading.local()
+        self.background: deque[str] = deque(maxlen=16)
+
+    def add(self, message: str) -> None:
+        here = threading.get_ident()
+        if vars(self._local) or any(thread.ident == here for thread in threading.enumerate()):
+            vars(self._local).setdefault("errors", []).append(message)
+        else:
+            self.background.append(message)
+
+    def pending(self) -> bool:
+        return bool(getattr(self._local, "errors", None))
+
+    def take(self) -> list[str]:
+        """Those of this thread since the last call."""
+        errors: list[str] = getattr(self._local, "errors", [])
+        self._local.errors = []
+        return errors
+
+    def take_background(self) -> list[str]:
+        errors = []
+        with contextlib.suppress(IndexError):
+            while True:
+                errors.append(self.background.popleft())
+        return errors
+
+
 @cache
 def logger(trt: Any) -> Any:
-    """TensorRT keeps its first logger for good, so there is one, with a list per thread."""
+    """TensorRT can keep its first logger for good, so there is one. See also `new_runtime`."""
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
-            self._local = threading.local()
+            self._errors = Errors()
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
-                vars(self._local).setdefault("errors", []).append(message)
+                self._errors.add(message)
 
         def take(self) -> list[str]:
-            """The errors logged on this thread since the last call."""
-            return list(vars(self._local).pop("errors", []))
+            """The errors since the last call: this thread's, then those of TensorRT's threads."""
+            return self._errors.take() + self._errors.take_background()
 
     return Logger()
+
+
+def new_runtime(trt: Any, errors: Errors) -> Any:
+    """A runtime that calls into Python for errors alone, as do its engines and contexts.
+
+    The bindings hold the GIL while they destroy a context, which may wait for a thread that is
+    compiling kernels. If that thread logged to Python, each would wait for the other.
+    """
+    runtime = trt.Runtime(_silent_logger(trt))
+    runtime.error_recorder = _recorder_type(trt)(errors)
+    return runtime
+
+
+@cache
+def _silent_logger(trt: Any) -> Any:
+    """TensorRT's own logger prints on standard output, so it is set beyond the worst severity."""
+    return trt.Logger(trt.ILogger.Severity(-1))
+
+
+@cache
+def _recorder_type(trt: Any) -> Any:
+    class Recorder(trt.IErrorRecorder):  # type: ignore[misc]
+        """Passes each error on, and so holds none."""
+
+        def __init__(self, errors: Errors) -> None:
+            trt.IErrorRecorder.__init__(self)
+            self._errors = errors
+
+        def report_error(self, code: Any, message: str) -> bool:
+            short = code == trt.ErrorCodeTRT.FAILED_ALLOCATION
+            self._errors.add(f"{message} (FAILED_ALLOCATION)" if short else message)
+            return True  # the failing call should stop
+
+        def num_errors(self) -> int:
+            return 0
+
+        get_num_errors = num_errors  # the name that the bindings call
+
+        def get_error_code(self, index: int) -> Any:
+            return trt.ErrorCodeTRT.SUCCESS
+
+        def get_error_desc(self, index: int) -> str:
+            return ""
+
+        def has_overflowed(self) -> bool:
+            return False
+
+        def clear(self) -> None:
+            """There is nothing to clear."""
+
+    return Recorder

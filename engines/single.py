@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from partitioner.engines.runner import Loader, Shape
+from partitioner.errors import DeviceError
+from partitioner.kernels.device import death_of, releasing
 from partitioner.kernels.memory import Memory
 
 
 class SingleEngine:
-    """For one thread. Copies go through pinned memory, and results are the caller's to keep."""
+    """For one thread. Copies go through pinned memory, and results are the caller's to keep.
+
+    Loading and running raise `EngineFailure` if the engine is at fault, `UnsupportedGpu` if
+    TensorRT refuses the GPU, `DeadContext` after a sticky error, and otherwise `DeviceError`.
+    """
 
     def __init__(self, loader: Loader, data: bytes, output_types: Sequence[np.dtype[Any]]) -> None:
         self._device, self._types = loader.device, output_types
-        with self._device:
+        with self._device, self._diagnosed(), contextlib.ExitStack() as owned:
             self._engine = engine = loader.load(data)
+            owned.callback(engine.close)
             self._context = engine.context()
             self._memory = memory = Memory(self._device)
+            owned.callback(memory.close)  # first, since it waits for the queued work
+            self._owned = owned.pop_all()
         names = [*engine.inputs, *engine.outputs]
         self._pinned = {name: memory.buffer(pinned=True) for name in names}
         self._bound = {
@@ -38,11 +48,28 @@ class SingleEngine:
         self.close()
 
     def close(self) -> None:
-        with self._device:
-            self._memory.close()
-            del self._context, self._engine
+        with releasing(self._device):
+            self._owned.close()
 
     def run(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        with self._diagnosed():
+            try:
+                return self._run(inputs)
+            except BaseException:
+                with contextlib.suppress(DeviceError), self._device:
+                    self._memory.synchronize()  # queued copies must not run into the next call
+                raise
+
+    @contextlib.contextmanager
+    def _diagnosed(self) -> Iterator[None]:
+        try:
+            yield
+        except DeviceError as error:
+            if type(error) is DeviceError and (dead := death_of(self._device)):
+                raise dead from error
+            raise
+
+    def _run(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         device, engine, stream = self._device, self._engine, self._memory.stream
         with device:
             key: list[object] = []

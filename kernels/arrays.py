@@ -14,11 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partitioner.errors import DeviceError, FeedError
-from partitioner.kernels.device import Device
+from partitioner.kernels.device import LEGACY_STREAM, Device
 
 _DL_CUDA = 2
 _DL_KINDS = {0: "i", 1: "u", 2: "f", 6: "b"}
-_LEGACY_STREAM = 1
 
 
 class _DLTensor(ctypes.Structure):
@@ -86,8 +85,9 @@ def read_foreign(name: str, value: Any, gpu: int, stream: int) -> Foreign:
         found = Foreign((tensor.data or 0) + tensor.byte_offset, shape, dtype, None, capsule)
     else:
         interface = value.__cuda_array_interface__
-        # Before version 3 there is no stream, and the default one is the only safe guess.
-        producer = interface.get("stream") if interface.get("version", 0) >= 3 else _LEGACY_STREAM
+        # The protocol lets no stream mean finished, but pycuda and Numba also name none for work
+        # that is queued on the default stream, which our own streams do not wait for.
+        producer = interface.get("stream") or LEGACY_STREAM
         strides, shape = interface.get("strides"), tuple(interface["shape"])
         found = Foreign(
             interface["data"][0] or 0, shape, np.dtype(interface["typestr"]), producer, value

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,6 +17,18 @@ BACKENDS = {
     "cuda-bindings": "partitioner.kernels.on_bindings",
     "pycuda": "partitioner.kernels.on_pycuda",
 }
+LEGACY_STREAM = 1  # CUDA's handle for the default stream
+
+# In the words of the driver, pycuda and TensorRT: memory is short, or another thread is capturing.
+_PASSING = re.compile(
+    r"out.?of.?memory|cuda ?error:? 2\b|bad_alloc|failed_allocation|could not be allocated"
+    r"|stream_capture|stream is capturing|during capture",
+    re.IGNORECASE,
+)
+
+
+class DeadContext(DeviceError):
+    """After a fault such as an illegal address, CUDA refuses all work until the process ends."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +92,34 @@ class Device(Protocol):
 
     def launch_graph(self, graph: int, stream: int) -> None: ...
     def destroy_graph(self, graph: int) -> None: ...
+
+
+def may_pass(words: str) -> bool:
+    """Whether this error is trouble that a later attempt need not meet."""
+    return _PASSING.search(words) is not None
+
+
+def death_of(device: Device) -> DeadContext | None:
+    """Tells a sticky error from others, by a call that otherwise cannot fail."""
+    try:
+        with device:
+            device.free_memory()
+    except DeviceError as error:
+        if not may_pass(str(error)):
+            return DeadContext(
+                f"the CUDA context of the {device.info.name} has failed for good: {error}; "
+                "restart the process"
+            )
+    return None
+
+
+@contextlib.contextmanager
+def releasing(device: Device) -> Iterator[None]:
+    """`with device:` for a release, which goes ahead even if the context cannot be entered."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(DeviceError):
+            stack.enter_context(device)
+        yield
 
 
 def open_device(index: int, backend: str = "cuda-bindings") -> Device:

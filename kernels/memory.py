@@ -1,10 +1,16 @@
-"""A stream, and the buffers that work on it uses."""
+"""A stream, and the buffers that work on it uses.
+
+A CUDA graph holds addresses, and is captured only on request, so it must survive a buffer's growth.
+An allocation that a graph may use is therefore kept, and a buffer always lies in the first of its
+allocations that fits: a size that recurs comes back to the address at which it was captured.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,13 +28,22 @@ class Memory:
 
     def __init__(self, device: Device) -> None:
         self.device, self.stream, self.epoch = device, device.create_stream(), 0
-        self._buffers: list[Buffer] = []
+        self._stores: list[Store] = []
         self._events: list[int] = []
-        self.scratch = self.buffer()  # work on one stream never overlaps, so it can share
+        # Work on one stream never overlaps, so it can share. No graph reads what other work left.
+        self.scratch = Buffer(self.store(), moves_back=False)
+
+    def store(self, *, pinned: bool = False) -> Store:
+        self._stores.append(Store(self, pinned))
+        return self._stores[-1]
 
     def buffer(self, *, pinned: bool = False) -> Buffer:
-        self._buffers.append(Buffer(self, pinned))
-        return self._buffers[-1]
+        return Buffer(self.store(pinned=pinned))
+
+    def keep_allocations(self) -> None:
+        """Every present address stays valid until `close`, as a graph needs."""
+        for store in self._stores:
+            store.kept = len(store.allocations)
 
     def event(self) -> int:
         self._events.append(self.device.create_event())
@@ -57,46 +72,82 @@ class Memory:
         """Frees all that it can, even after the GPU has failed."""
         with contextlib.suppress(DeviceError):
             self.synchronize()
-        for buffer in self._buffers:
-            with contextlib.suppress(DeviceError):
-                buffer.release()
+        for store in self._stores:
+            while store.allocations:
+                with contextlib.suppress(DeviceError):
+                    store.free_last()
         with contextlib.suppress(DeviceError):
             for event in self._events:
                 self.device.destroy_event(event)
             self.device.destroy_stream(self.stream)
 
 
-class Buffer:
-    """Grows on demand, and loses its contents when it does."""
+@dataclass(frozen=True, slots=True)
+class _Allocation:
+    start: int
+    address: int  # aligned
+    size: int
 
-    __slots__ = ("_allocation", "_memory", "_pinned", "address", "size")
+
+class Store:
+    """Allocations of rising size, for buffers that are never in use at the same time."""
 
     def __init__(self, memory: Memory, pinned: bool) -> None:
-        self._memory, self._pinned = memory, pinned
-        self._allocation = self.address = self.size = 0
+        self.memory, self._pinned = memory, pinned
+        self.buffers: list[Buffer] = []
+        self.allocations: list[_Allocation] = []
+        self.kept = 0  # this many, from the first on, must not be freed
+
+    def first_fit(self, size: int, alignment: int) -> int:
+        """The index of an allocation, which is made if there is none."""
+        for index, allocation in enumerate(self.allocations):
+            if size <= allocation.size and not allocation.address % alignment:
+                return index
+        largest = self.allocations[-1].size if self.allocations else 0
+        if len(self.allocations) > self.kept:
+            self.memory.synchronize()  # queued work may still use it
+            self.free_last()
+        device, size = self.memory.device, max(size, int(largest * _GROWTH), _ALIGNMENT)
+        slack = alignment if self._pinned or alignment > _ALIGNMENT else 0
+        start = (device.allocate_pinned if self._pinned else device.allocate)(size + slack)
+        self.allocations.append(_Allocation(start, -(-start // alignment) * alignment, size))
+        return len(self.allocations) - 1
+
+    def free_last(self) -> None:
+        allocation, device = self.allocations.pop(), self.memory.device
+        self.memory.epoch += 1
+        for buffer in self.buffers:
+            if buffer.address == allocation.address:
+                buffer.vacate()
+        (device.free_pinned if self._pinned else device.free)(allocation.start)
+
+
+class Buffer:
+    """Moves to fit what is asked of it, and loses its contents when it does."""
+
+    __slots__ = ("_floor", "_moves_back", "_store", "address", "size")
+
+    def __init__(self, store: Store, *, moves_back: bool = True) -> None:
+        self._store, self._moves_back = store, moves_back
+        store.buffers.append(self)
+        self.vacate()
+
+    def vacate(self) -> None:
+        self.address = self.size = 0
+        self._floor = 0  # sizes up to this one belong in an earlier allocation
 
     def reserve(self, size: int, alignment: int = _ALIGNMENT) -> None:
-        if size <= self.size and self.address and not self.address % alignment:
+        if self._floor < size <= self.size and not self.address % alignment:
             return
-        memory, device = self._memory, self._memory.device
-        size = max(size, int(self.size * _GROWTH), _ALIGNMENT)
-        if self.address:
-            memory.synchronize()  # queued work may still use it
-            memory.epoch += 1
-            self.release()
-        slack = alignment if self._pinned or alignment > _ALIGNMENT else 0
-        self._allocation = (device.allocate_pinned if self._pinned else device.allocate)(
-            size + slack
-        )
-        self.address, self.size = -(-self._allocation // alignment) * alignment, size
+        store = self._store
+        index = store.first_fit(size, alignment)
+        allocation = store.allocations[index]
+        if self.address != allocation.address:
+            store.memory.epoch += 1
+        self.address, self.size = allocation.address, allocation.size
+        self._floor = store.allocations[index - 1].size if index and self._moves_back else -1
 
     def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        """A pinned buffer as an array, which is valid until the buffer next grows."""
+        """A pinned buffer as an array, which is valid until the buffer next moves."""
         self.reserve(math.prod(shape) * dtype.itemsize)
         return np.ndarray(shape, dtype, (ctypes.c_uint8 * self.size).from_address(self.address))  # type: ignore[arg-type]
-
-    def release(self) -> None:
-        allocation, device = self._allocation, self._memory.device
-        self._allocation = self.address = self.size = 0
-        if allocation:
-            (device.free_pinned if self._pinned else device.free)(allocation)

@@ -144,7 +144,8 @@ class BindingsDevice:
         _checked(result, "to launch a kernel")
 
     def begin_capture(self, stream: int) -> None:
-        # Thread-local, so that other threads may allocate and synchronise meanwhile.
+        # Thread-local, so that other threads may allocate, and wait for streams of their own. In
+        # every mode, a wait for the whole device fails meanwhile, and spoils the capture.
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         _checked(driver.cuStreamBeginCapture(stream, mode), "to begin a capture")
 

@@ -11,7 +11,7 @@ import numpy as np
 from pycuda import driver
 
 from partitioner.errors import DeviceError
-from partitioner.kernels.device import GpuInfo
+from partitioner.kernels.device import LEGACY_STREAM, GpuInfo
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -111,7 +111,12 @@ class PycudaDevice:
 
     @_translated
     def follow(self, stream: int, other: int) -> None:
-        driver.Context.synchronize()
+        if other == LEGACY_STREAM:
+            event = driver.Event(driver.event_flags.DISABLE_TIMING)
+            event.record()
+            self._streams[stream].wait_for_event(event)
+        else:
+            driver.Context.synchronize()
 
     @_translated
     def create_event(self) -> int:

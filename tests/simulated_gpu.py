@@ -1,7 +1,8 @@
-"""A strict simulated GPU, behind stand-ins for cuda-bindings' driver module and for pycuda.
+"""A strict simulated GPU, or several that are alike.
 
 Work is deferred until the host waits for it, and then only as far as the wait demands. New memory
-is poisoned. Anything that a real GPU might silently get wrong raises `Fault`.
+is poisoned. Anything that a real GPU might silently get wrong raises `Fault`. Only a stream has a
+lock, so calls from several threads interleave as they would on a driver.
 """
 
 import bisect
@@ -9,13 +10,19 @@ import ctypes
 import itertools
 import threading
 from collections import Counter, deque
-from types import SimpleNamespace
 
 import numpy as np
-from cuda.bindings import driver as real
+from cuda.bindings.driver import CUresult, CUstream_flags
 
 POISON = 0xCB
-OK = real.CUresult.CUDA_SUCCESS
+MEMORY = 8 << 30
+LEGACY = 1  # the default stream
+STICKY = {
+    CUresult.CUDA_ERROR_ILLEGAL_ADDRESS,
+    CUresult.CUDA_ERROR_ILLEGAL_INSTRUCTION,
+    CUresult.CUDA_ERROR_LAUNCH_FAILED,
+    CUresult.CUDA_ERROR_MISALIGNED_ADDRESS,
+}
 
 
 class Fault(AssertionError):
@@ -27,8 +34,8 @@ class Refusal(Exception):
 
 
 class Allocation:
-    def __init__(self, size, pinned):
-        self.size, self.pinned, self.live = size, pinned, True
+    def __init__(self, size, pinned, owner):
+        self.size, self.pinned, self.owner, self.live = size, pinned, owner, True
         self.storage = np.full(size + 512, POISON, np.uint8)
         # Pinned memory is deliberately aligned no better than it has to be.
         self.address = -(-self.storage.ctypes.data // 256) * 256 + (64 if pinned else 0)
@@ -36,17 +43,34 @@ class Allocation:
 
 class Stream:
     def __init__(self):
-        self.work, self.queued, self.done, self.captured = deque(), 0, 0, None
+        self.work, self.queued, self.done = deque(), 0, 0
+        self.captured, self.spoilt = None, False
+        self.running = threading.Lock()
+
+
+class Event:
+    point = None  # a stream, and how much work had been queued on it
+
+
+class _Thread(threading.local):
+    def __init__(self):
+        self.contexts, self.capturing, self.draining = [], False, 0
 
 
 class Gpu:
-    def __init__(self, capability=86):
-        self.capability, self.limit, self.lock = capability, None, threading.RLock()
-        self.counts, self.failures = Counter(), {}
+    """`failures` maps the name of a call to its error, and `hooks` to a function run inside it."""
+
+    def __init__(self, capability=86, count=1, driver=13000):
+        self.capability, self.count, self.driver, self.limit = capability, count, driver, None
+        self.counts, self.failures, self.hooks = Counter(), {}, {}
         self.allocations, self.starts, self.handles = {}, [], {}
-        self._numbers, self._local = itertools.count(1000), threading.local()
-        self._freed = deque(maxlen=64)  # kept, so that a stale address is not at once valid again
+        self.faults = []  # met in a destructor, which cannot raise
         self.kernels = None
+        self._owners = {}  # per handle: its GPU
+        self._default = [Stream() for _ in range(count)]
+        self.dead = {}  # per GPU: its sticky error
+        self._numbers, self._thread = itertools.count(1000), _Thread()
+        self._freed = deque(maxlen=64)  # kept, so that a stale address is not at once valid again
 
     @property
     def leaks(self):
@@ -54,57 +78,111 @@ class Gpu:
 
     @property
     def bytes_in_use(self):
-        return sum(allocation.size for allocation in self.allocations.values())
+        return sum(getattr(item, "size", 0) for item in self.leaks)
+
+    @property
+    def current(self):
+        """The index of the GPU whose context is current on this thread, or None."""
+        return self._thread.contexts[-1] if self._thread.contexts else None
+
+    def push(self, index):
+        self._thread.contexts.append(index)
+
+    def pop(self):
+        self._thread.contexts.pop()
 
     def call(self, name, unsafe_in_capture=False):
-        if not getattr(self._local, "depth", 0):
+        if self.current is None:
             raise Fault(f"{name} with no current context")
-        if unsafe_in_capture and getattr(self._local, "capturing", False):
+        if unsafe_in_capture and self._thread.capturing:
             raise Fault(f"{name} during a capture")
         self.counts[name] += 1
-        if name in self.failures:
-            raise Refusal(self.failures[name])
-
-    def enter(self, step):
-        self._local.depth = getattr(self._local, "depth", 0) + step
+        if name in self.hooks:
+            self.hooks[name]()
+        if error := self.dead.get(self.current) or self.failures.get(name):
+            if error in STICKY:
+                self.dead[self.current] = error
+            raise Refusal(error)
 
     def hold(self, item):
-        self.handles[handle := next(self._numbers)] = item
+        handle = next(self._numbers)
+        self._owners[handle], self.handles[handle] = self.current, item
         return handle
+
+    def create(self, item):
+        self.call("create")
+        return self.hold(item)
+
+    def create_stream(self, flags):
+        if flags != CUstream_flags.CU_STREAM_NON_BLOCKING:
+            raise Fault("a blocking stream would stall the caller's default stream")
+        return self.create(Stream())
+
+    def get(self, handle):
+        if handle == LEGACY:
+            return self._default[self.current]
+        if handle not in self.handles:
+            raise Fault("a handle was used after its release")
+        if self._owners[handle] != self.current:
+            raise Fault(f"a handle of GPU {self._owners[handle]} was used on GPU {self.current}")
+        return self.handles[handle]
 
     def release(self, handle):
         self.call("release")
-        if isinstance(item := self.handles.pop(handle), Stream) and item.work:
+        if isinstance(item := self.get(handle), Stream) and item.work:
             raise Fault("a stream was destroyed with work queued")
+        self.forget(handle)
+
+    def forget(self, handle):
+        del self.handles[handle], self._owners[handle]
+
+    def memory_info(self):
+        self.call("memory_info")
+        return MEMORY - self.bytes_in_use, MEMORY
+
+    def make_room(self, size):
+        if self.limit is not None and self.bytes_in_use + size > self.limit:
+            raise Refusal(CUresult.CUDA_ERROR_OUT_OF_MEMORY)
 
     def allocate(self, size, pinned=False):
         self.call("allocate", unsafe_in_capture=True)
         if size <= 0:
-            raise Refusal(real.CUresult.CUDA_ERROR_INVALID_VALUE)
-        if self.limit is not None and self.bytes_in_use + size > self.limit:
-            raise Refusal(real.CUresult.CUDA_ERROR_OUT_OF_MEMORY)
-        allocation = Allocation(size, pinned)
+            raise Refusal(CUresult.CUDA_ERROR_INVALID_VALUE)
+        self.make_room(size)
+        allocation = Allocation(size, pinned, self.current)
         self.allocations[allocation.address] = allocation
         bisect.insort(self.starts, allocation.address)
         return allocation.address
 
     def free(self, address, pinned=False):
+        """Like the driver's, it first waits for all the work on the GPU."""
         self.call("free", unsafe_in_capture=True)
         if address not in self.allocations or self.allocations[address].pinned != pinned:
             raise Fault("a free of something that is not allocated")
+        if self.allocations[address].owner != self.current:
+            raise Fault("memory was freed on another GPU than its own")
+        if not self._thread.draining:  # as it may be, if the collector has called a finaliser
+            for queue in self._streams():
+                self.drain(queue, queue.queued)
         self.starts.remove(address)
         self._freed.append(allocation := self.allocations.pop(address))
         allocation.live = False
         allocation.storage[:] = POISON
 
+    def _near(self, address):
+        starts = self.starts[:]  # other threads change it
+        index = bisect.bisect_right(starts, address) - 1
+        return self.allocations.get(starts[index]) if index >= 0 else None
+
     def span(self, address, size, pinned=False):
         """A function that gives the bytes, and that fails once they have been freed."""
-        index = bisect.bisect_right(self.starts, address) - 1
-        allocation = self.allocations[self.starts[index]] if index >= 0 else None
+        allocation = self._near(address)
         if allocation is None or address + size > allocation.address + allocation.size:
             raise Fault(f"{size} bytes at {address:#x} are out of bounds, or freed")
         if allocation.pinned != pinned:
             raise Fault("host memory was passed for device memory, or the reverse")
+        if allocation.owner != self.current:
+            raise Fault(f"memory of GPU {allocation.owner} was used on GPU {self.current}")
         start = address - allocation.storage.ctypes.data
 
         def read():
@@ -115,15 +193,14 @@ class Gpu:
         return read
 
     def host_span(self, address, size):
-        index = bisect.bisect_right(self.starts, address) - 1
-        near = self.allocations[self.starts[index]] if index >= 0 else None
+        near = self._near(address)
         if near is not None and address < near.address + near.size:
             return self.span(address, size, pinned=True)
         self.counts["pageable"] += 1
         return lambda: np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def enqueue(self, stream, work, counted=""):
-        queue = self.handles[stream]
+        queue = self.get(stream)
         if queue.captured is not None:
             queue.captured.append((work, counted))
             return
@@ -138,42 +215,70 @@ class Gpu:
         self.enqueue(stream, lambda: np.copyto(write(), read()), kind)
 
     def drain(self, queue, until=None):
-        while queue.work and (until is None or queue.done < until):
-            queue.done += 1
-            queue.work.popleft()()
+        self._thread.draining += 1
+        try:
+            with queue.running:
+                while queue.work and (until is None or queue.done < until):
+                    queue.done += 1
+                    queue.work.popleft()()
+        finally:
+            self._thread.draining -= 1
+
+    def _streams(self):
+        held = [
+            item
+            for handle, item in self.handles.copy().items()
+            if isinstance(item, Stream) and self._owners.get(handle) == self.current
+        ]
+        return [self._default[self.current], *held]
 
     def synchronize(self, stream):
         self.call("synchronize", unsafe_in_capture=True)
-        self.drain(self.handles[stream])
+        self.drain(self.get(stream))
+
+    def synchronize_device(self):
+        """It fails during a capture on any thread, and spoils that capture."""
+        self.call("synchronize_device")
+        if capturing := [queue for queue in self._streams() if queue.captured is not None]:
+            for queue in capturing:
+                queue.spoilt = True
+            raise Refusal(CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+        for queue in self._streams():
+            self.drain(queue, queue.queued)
 
     def record(self, event, stream):
         self.call("record", unsafe_in_capture=True)
-        self.handles[event][:] = self.handles[stream], self.handles[stream].queued
+        queue = self.get(stream)
+        self.get(event).point = queue, queue.queued
 
     def wait(self, event):
         self.call("wait", unsafe_in_capture=True)
-        if not self.handles[event]:
+        if self.get(event).point is None:
             raise Fault("a wait for an event that was never recorded")
-        self.drain(*self.handles[event])
+        self.drain(*self.get(event).point)
 
     def stream_wait(self, stream, event):
         self.call("stream_wait")
-        point = list(self.handles[event])
+        point = self.get(event).point
         self.enqueue(stream, lambda: self.drain(*point))
 
     def begin_capture(self, stream):
         self.call("begin_capture")
-        self.handles[stream].captured, self._local.capturing = [], True
+        queue, self._thread.capturing = self.get(stream), True
+        queue.captured, queue.spoilt = [], False
+        self.call("capturing")  # for a hook that needs the capture to have begun
 
     def end_capture(self, stream):
-        queue, self._local.capturing = self.handles[stream], False
+        queue, self._thread.capturing = self.get(stream), False
         captured, queue.captured = queue.captured, None
         self.call("end_capture")
+        if queue.spoilt:
+            raise Refusal(CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
         return self.hold(captured)
 
     def launch_graph(self, graph, stream):
         self.call("launch_graph")
-        for work, counted in self.handles[graph]:
+        for work, counted in self.get(graph):
             self.enqueue(stream, work, counted)
 
     def load_module(self, image):
@@ -186,7 +291,7 @@ class Gpu:
         """`values` holds the bytes of each argument."""
         self.call("launch")
         if blocks <= 0:
-            raise Refusal(real.CUresult.CUDA_ERROR_INVALID_VALUE)
+            raise Refusal(CUresult.CUDA_ERROR_INVALID_VALUE)
         kinds = self.kernels.parameters[name]
         if [len(value) for value in values] != [abs(size) for size in kinds]:
             raise Fault(f"the arguments of {name} have the wrong sizes")
@@ -199,7 +304,7 @@ class Gpu:
         def work():
             owners = [read().base for read in used]
             self.kernels.run(name, blocks, threads, values)
-            for allocation in self.allocations.values():
+            for allocation in list(self.allocations.values()):
                 if any(allocation.storage is owner for owner in owners):
                     start = allocation.address - allocation.storage.ctypes.data
                     margins = (
@@ -210,186 +315,3 @@ class Gpu:
                         raise Fault(f"{name} wrote out of bounds")
 
         self.enqueue(stream, work, "kernel")
-
-
-def fake_driver(gpu):
-    """Only names that the real module has can be given, and only these can be called."""
-    major = real.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-    names = []
-
-    def function(module, name):
-        names.append(name.decode())
-        return len(names) - 1
-
-    def launch(kernel, blocks, _y, _z, threads, _ty, _tz, _shared, stream, pointers, _extra):
-        sizes = gpu.kernels.parameters[names[kernel]]
-        addresses = (ctypes.c_uint64 * len(sizes)).from_address(pointers)
-        values = [
-            ctypes.string_at(address, abs(size))
-            for address, size in zip(addresses, sizes, strict=True)
-        ]
-        gpu.launch(names[kernel], blocks, threads, values, stream)
-
-    calls = {
-        "cuInit": lambda flags: None,
-        "cuDeviceGetCount": lambda: 1,
-        "cuDeviceGet": lambda index: index,
-        "cuDeviceGetAttribute": lambda name, _: divmod(gpu.capability, 10)[name != major],
-        "cuDeviceGetName": lambda size, _: b"Simulated GPU".ljust(size, b"\0"),
-        "cuDeviceTotalMem": lambda _: 8 << 30,
-        "cuDriverGetVersion": lambda: 13000,
-        "cuDevicePrimaryCtxRetain": lambda _: 1,
-        "cuCtxPushCurrent": lambda _: gpu.enter(1),
-        "cuCtxPopCurrent": lambda: gpu.enter(-1),
-        "cuMemAlloc": gpu.allocate,
-        "cuMemFree": gpu.free,
-        "cuMemHostAlloc": lambda size, flags: gpu.allocate(size, pinned=True),
-        "cuMemFreeHost": lambda address: gpu.free(address, pinned=True),
-        "cuMemGetInfo": lambda: ((8 << 30) - gpu.bytes_in_use, 8 << 30),
-        "cuMemcpyHtoDAsync": lambda *args: gpu.transfer("upload", *args),
-        "cuMemcpyDtoHAsync": lambda *args: gpu.transfer("download", *args),
-        "cuMemcpyDtoDAsync": lambda *args: gpu.transfer("copy", *args),
-        "cuStreamCreate": lambda flags: gpu.hold(Stream()),
-        "cuStreamDestroy": gpu.release,
-        "cuStreamSynchronize": gpu.synchronize,
-        "cuStreamWaitEvent": lambda stream, event, flags: gpu.stream_wait(stream, event),
-        "cuEventCreate": lambda flags: gpu.hold([]),
-        "cuEventDestroy": gpu.release,
-        "cuEventRecord": gpu.record,
-        "cuEventSynchronize": gpu.wait,
-        "cuModuleLoadData": gpu.load_module,
-        "cuModuleUnload": gpu.release,
-        "cuModuleGetFunction": function,
-        "cuLaunchKernel": launch,
-        "cuStreamBeginCapture": lambda stream, mode: gpu.begin_capture(stream),
-        "cuStreamEndCapture": gpu.end_capture,
-        "cuGraphInstantiate": lambda graph, flags: gpu.hold(list(gpu.handles[graph])),
-        "cuGraphDestroy": gpu.release,
-        "cuGraphLaunch": gpu.launch_graph,
-        "cuGraphExecDestroy": gpu.release,
-    }
-
-    def wrapped(call):
-        def method(*args):
-            with gpu.lock:
-                try:
-                    result = call(*args)
-                except Refusal as refusal:
-                    return refusal.args[0], None
-            return (
-                (OK,)
-                if result is None
-                else (OK, *result)
-                if isinstance(result, tuple)
-                else (OK, result)
-            )
-
-        return method
-
-    enums = ("CUdevice_attribute", "CUstream_flags", "CUevent_flags", "CUstreamCaptureMode")
-    assert all(hasattr(real, name) for name in calls)
-    return SimpleNamespace(
-        **{n: wrapped(c) for n, c in calls.items()}, **{n: getattr(real, n) for n in enums}
-    )
-
-
-def fake_pycuda(gpu):
-    """The part of `pycuda.driver` that the product uses. Objects free themselves, as pycuda's do."""
-
-    class Error(Exception):
-        pass
-
-    def locked(call):
-        def method(*args, **keywords):
-            with gpu.lock:
-                try:
-                    return call(*args, **keywords)
-                except Refusal as refusal:
-                    raise Error(refusal.args[0].name) from None
-
-        return method
-
-    class Held:
-        def __del__(self):
-            gpu.handles.pop(self.handle)
-
-    class PyStream(Held):
-        def __init__(self, flags):
-            self.handle = gpu.hold(Stream())
-
-        synchronize = locked(lambda self: gpu.synchronize(self.handle))
-
-    class Event(Held):
-        def __init__(self, flags):
-            self.handle = gpu.hold([])
-
-        record = locked(lambda self, stream: gpu.record(self.handle, stream.handle))
-        synchronize = locked(lambda self: gpu.wait(self.handle))
-
-    class Module(Held):
-        def __init__(self, image):
-            self.handle = gpu.load_module(image)
-
-        def get_function(self, name):
-            return locked(
-                lambda *values, block, grid, stream: gpu.launch(
-                    name, grid[0], block[0], [v.tobytes() for v in values], stream.handle
-                )
-            )
-
-    class Memory:
-        def __init__(self, size, pinned=False):
-            self.address, self.pinned = gpu.allocate(size, pinned), pinned
-            self.__array_interface__ = {
-                "data": (self.address, False),
-                "shape": (size,),
-                "typestr": "|u1",
-                "version": 3,
-            }
-
-        def __int__(self):
-            return self.address
-
-        free = locked(lambda self: gpu.free(self.address, self.pinned))
-
-    def drain_all():
-        for item in list(gpu.handles.values()):
-            if isinstance(item, Stream):
-                gpu.drain(item)
-
-    class Device:
-        count = staticmethod(lambda: 1)
-
-        def __init__(self, index):
-            self.name = lambda: "Simulated GPU"
-            self.compute_capability = lambda: divmod(gpu.capability, 10)
-            self.total_memory = lambda: 8 << 30
-            self.retain_primary_context = lambda: SimpleNamespace(push=lambda: gpu.enter(1))
-
-    return SimpleNamespace(
-        Error=Error,
-        init=lambda: None,
-        get_driver_version=lambda: 13000,
-        Device=Device,
-        Context=SimpleNamespace(pop=lambda: gpu.enter(-1), synchronize=locked(drain_all)),
-        Stream=PyStream,
-        Event=Event,
-        event_flags=SimpleNamespace(DISABLE_TIMING=2),
-        mem_alloc=locked(Memory),
-        pagelocked_empty=locked(lambda size, dtype: np.asarray(Memory(size, pinned=True))),
-        mem_get_info=lambda: ((8 << 30) - gpu.bytes_in_use, 8 << 30),
-        memcpy_htod_async=locked(
-            lambda to, host, s: gpu.transfer(
-                "upload", to, ctypes.addressof(host), len(host), s.handle
-            )
-        ),
-        memcpy_dtoh_async=locked(
-            lambda host, source, s: gpu.transfer(
-                "download", ctypes.addressof(host), source, len(host), s.handle
-            )
-        ),
-        memcpy_dtod_async=locked(
-            lambda to, source, size, s: gpu.transfer("copy", to, source, size, s.handle)
-        ),
-        module_from_buffer=locked(Module),
-    )

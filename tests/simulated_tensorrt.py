@@ -1,24 +1,68 @@
 """TensorRT's runtime on the simulated GPU. The parser and the builder are never simulated.
 
-A real engine file is recognised by its checksum, and its twin stands in for its kernels.
+A real engine file is recognised by its checksum, and its blueprint stands in for its kernels. No
+object keeps another alive, so whatever is destroyed too early is noted as a fault.
 """
 
+import _thread
 import hashlib
 import json
-import math
+import threading
 from pathlib import Path
 
 import numpy as np
 import onnx
 import tensorrt_rtx as real
 
+from tests.simulated_context import CONTEXT_BYTES, IExecutionContext, Rtx
 from tests.simulated_engine import Blueprint
-from tests.simulated_gpu import POISON, Fault
+from tests.simulated_gpu import Fault, Refusal
+
+CLASSIC_VERSION = "10.16.0"
+ENGINE_BYTES = 1 << 12
+
+_SEVERITY, _CAUSES = real.ILogger.Severity, real.EngineInvalidityDiagnostics
+_RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)
+_COMMON = """ILogger Logger IErrorRecorder ErrorCodeTRT IOutputAllocator TensorIOMode TensorLocation
+    ExecutionContextAllocationStrategy"""
+_RTX_ONLY = "EngineValidity EngineInvalidityDiagnostics DynamicShapesKernelSpecializationStrategy __version__"
+
+
+class Life:
+    """Outlives its object, to tell whether that was destroyed in time, and not before."""
+
+    def __init__(self, library, kind, needs, size):
+        self.kind, self.size, self.alive, self.users = kind, size, True, []
+        self.queued, self.revision, self.ran = 0, 0, None  # of a context
+        self._library, self._needs = library, []
+        self.handle = library.gpu.hold(self) if size else None
+        for other in needs:
+            self.need(other)
+
+    def need(self, other):
+        self._needs.append(other)
+        other.users.append(self)
+
+    def end(self):
+        gpu, self.alive = self._library.gpu, False
+        self._library.destroyed.append(self.kind)
+        gpu.faults += [f"the {self.kind} was destroyed before its {u.kind}" for u in self.users]
+        for other in self._needs:
+            other.users.remove(self)
+        if self.handle is not None:
+            try:
+                gpu.get(self.handle)
+            except Fault:
+                gpu.faults.append(f"the {self.kind} was destroyed outside its CUDA context")
+            gpu.forget(self.handle)
 
 
 class Library:
     def __init__(self, gpu):
         self.gpu, self.blueprints, self.diagnostics, self.runtime_caches = gpu, {}, 0, []
+        self.destroyed = []  # the kinds of object, in order
+        self.spare_bytes = 0  # what it asks of an output allocator beyond the output's size
+        self._troubles, self._inferred = {}, {}
 
     def learn(self, bundle):
         """Returns the blueprint of each engine block, by its id."""
@@ -35,31 +79,131 @@ class Library:
     def add(self, engine, blueprint):
         return self.blueprints.setdefault(hashlib.sha256(engine).digest(), blueprint)
 
-    def module(self):
-        shared = "ILogger IOutputAllocator TensorIOMode TensorLocation EngineValidity EngineInvalidityDiagnostics ExecutionContextAllocationStrategy DynamicShapesKernelSpecializationStrategy __version__"
-        members = {name: getattr(real, name) for name in shared.split()}
-        return type("tensorrt_rtx", (), {**members, "Runtime": lambda logger: Runtime(self)})
+    def fail(self, blueprint, call, words="Error Code 1: Myelin (no kernel for this layer)"):
+        """`call` is deserialize, create_context, enqueue or compile. No `words` mends it."""
+        self._troubles[id(blueprint), call] = words
+
+    def module(self, classic=False):
+        names = _COMMON.split() + ([] if classic else _RTX_ONLY.split())
+        runtime = Runtime if classic else RtxRuntime
+        members = {"__version__": CLASSIC_VERSION, "Runtime": lambda logger: runtime(self, logger)}
+        members |= {name: getattr(real, name) for name in names}
+        return type("tensorrt" if classic else "tensorrt_rtx", (), members)
+
+    def born(self, kind, needs=(), size=0):
+        return Life(self, kind, needs, size)
+
+    def trouble(self, blueprint, call):
+        return self._troubles.get((id(blueprint), call))
+
+    def succeeds(self, caller, call, blueprint, size=0, unsafe_in_capture=True):
+        """TensorRT raises nothing: it reports an error, and returns None or False."""
+        words = self.trouble(blueprint, call)
+        try:
+            self.gpu.call(call, unsafe_in_capture)
+            if size:
+                self.gpu.make_room(size)
+        except Refusal as refusal:
+            cause = refusal.args[0].name.removeprefix("CUDA_ERROR_").replace("_", " ").lower()
+            words = f"Error Code 1: Cuda Runtime ({cause})"
+        if words:
+            _report(caller, words)
+        return not words
+
+    def finish_compile(self, context, blueprint):
+        """On a thread that Python did not start, as TensorRT-RTX's are."""
+        done, pending = threading.Event(), [context]  # the thread must not outlive the context
+
+        def compile_kernels():
+            try:
+                pending[0]._logger.log(_SEVERITY.VERBOSE, "Compiled kernels for a new shape")
+                if words := self.trouble(blueprint, "compile"):
+                    _report(pending[0], words)
+            finally:
+                pending.clear()
+                done.set()
+
+        del context
+        self.gpu.counts["compile"] += 1
+        _thread.start_new_thread(compile_kernels, ())
+        done.wait()
+
+    def infer(self, blueprint, shapes, values):
+        """Per output that data does not size: its shape, and its value if it lies on the host."""
+        key = id(blueprint), tuple(shapes.values()), tuple(v.tobytes() for v in values.values())
+        names = [name for name in blueprint.outputs if name not in blueprint.by_data]
+        if key not in self._inferred:
+            found = _on_constant_inputs(blueprint, shapes, values) if names else {}
+            self._inferred[key] = {
+                name: (found[name].shape, found[name] if name in blueprint.host else None)
+                for name in names
+            }
+        return self._inferred[key]
 
 
-class Runtime:
-    engine_header_size = 64
+def _on_constant_inputs(blueprint, shapes, values):
+    for fill in (0, 1):
+        arrays = {n: np.full(shape, fill, blueprint.types[n]) for n, shape in shapes.items()}
+        try:
+            return blueprint.run(arrays | values)
+        except Exception as error:
+            words = str(error)
+    raise RuntimeError(f"shape inference failed: {words}")
 
-    def __init__(self, library):
-        self._library = library
 
-    def get_engine_validity(self, header):
-        bits = self._library.diagnostics
-        return real.EngineValidity.INVALID if bits else real.EngineValidity.VALID, bits
+def _report(caller, words):
+    if caller.error_recorder is None:
+        caller._logger.log(_SEVERITY.ERROR, words)
+    else:
+        caller.error_recorder.report_error(real.ErrorCodeTRT.UNSPECIFIED_ERROR, words)
+
+
+class _Mortal:
+    def __del__(self):
+        self._life.end()
+
+
+class Runtime(_Mortal):
+    error_recorder = None
+
+    def __init__(self, library, logger):
+        self._library, self._logger, self._life = library, logger, library.born("runtime")
 
     def deserialize_cuda_engine(self, data):
-        self._library.gpu.call("deserialize")
-        blueprint = self._library.blueprints.get(hashlib.sha256(data).digest())
-        return blueprint and ICudaEngine(self._library, blueprint)
+        library = self._library
+        blueprint = library.blueprints.get(hashlib.sha256(data).digest())
+        if not library.succeeds(self, "deserialize", blueprint, ENGINE_BYTES):
+            return None
+        if blueprint is None:
+            _report(self, "Error Code 1: Serialization (the simulation has not learnt this engine)")
+            return None
+        return (RtxEngine if isinstance(self, RtxRuntime) else ICudaEngine)(self, blueprint)
 
 
-class IRuntimeCache:
-    def __init__(self, library):
-        self._library = library
+class RtxRuntime(Runtime):
+    engine_header_size = 64
+
+    def get_engine_validity(self, header):
+        """It reads a real header: a tag, then at byte 24 the version, and at 32 the targets."""
+        gpu, bits = self._library.gpu, self._library.diagnostics
+        if len(header) != self.engine_header_size or header[:4] != b"vtrt":
+            bits |= int(_CAUSES.MALFORMED_ENGINE)
+        elif ".".join(map(str, header[24:28])) != real.__version__:
+            bits |= int(_CAUSES.VERSION_MISMATCH)
+        elif gpu.driver < 13000:  # the real check then sets no bit, and bypasses the recorder
+            words = "cudaError 35: CUDA driver version is insufficient for CUDA runtime version"
+            self._logger.log(_SEVERITY.INTERNAL_ERROR, words)
+            return real.EngineValidity.INVALID, 0
+        elif gpu.capability not in _RTX_CAPABILITIES or (
+            gpu.capability < 80 and not header[32] & 1
+        ):
+            bits |= int(_CAUSES.UNSUPPORTED_CC)
+        return real.EngineValidity.INVALID if bits else real.EngineValidity.VALID, bits
+
+
+class IRuntimeCache(_Mortal):
+    def __init__(self, library, engine):
+        self._library, self._life = library, library.born("cache", [engine])
 
     def deserialize(self, blob):
         self._library.runtime_caches.append(blob)
@@ -69,28 +213,33 @@ class IRuntimeCache:
         return memoryview(b"compiled kernels")
 
 
-class IRuntimeConfig:
+class IRuntimeConfig(_Mortal):
     dynamic_shapes_kernel_specialization_strategy = (
         real.DynamicShapesKernelSpecializationStrategy.LAZY
     )
 
-    def __init__(self, library):
-        self._library = library
-        self._strategy = None
+    def __init__(self, library, engine):
+        self._library, self._engine, self._strategy = library, engine, None
+        self._life = library.born("configuration", [engine])
 
     def set_execution_context_allocation_strategy(self, strategy):
         self._strategy = strategy
 
     def create_runtime_cache(self):
-        return IRuntimeCache(self._library)
+        return IRuntimeCache(self._library, self._engine)
 
     def set_runtime_cache(self, cache):
+        self._life.need(cache._life)
         return True
 
 
-class ICudaEngine:
-    def __init__(self, library, blueprint):
-        self._library, self._blueprint = library, blueprint
+class ICudaEngine(_Mortal):
+    error_recorder = None
+
+    def __init__(self, runtime, blueprint):
+        self._library, self._blueprint = runtime._library, blueprint
+        self._logger, self.error_recorder = runtime._logger, runtime.error_recorder
+        self._life = self._library.born("engine", [runtime._life], ENGINE_BYTES)
         self._names = [*blueprint.outputs[::-1], *blueprint.inputs]  # in no helpful order
 
     @property
@@ -110,171 +259,29 @@ class ICudaEngine:
             real.TensorLocation.HOST if name in self._blueprint.host else real.TensorLocation.DEVICE
         )
 
+    def create_execution_context(self, strategy):
+        return IExecutionContext(self) if self._may_create(strategy) else None
+
+    def _may_create(self, strategy):
+        if strategy != real.ExecutionContextAllocationStrategy.USER_MANAGED:
+            raise Fault("a context would allocate scratch memory of its own")
+        self._library.gpu.get(self._life.handle)
+        return self._library.succeeds(self, "create_context", self._blueprint, CONTEXT_BYTES)
+
+
+class RtxEngine(ICudaEngine):
     def create_runtime_config(self):
-        return IRuntimeConfig(self._library)
+        return IRuntimeConfig(self._library, self._life)
 
     def create_execution_context(self, config):
-        assert config._strategy == real.ExecutionContextAllocationStrategy.USER_MANAGED
-        self._library.gpu.call("create_context", unsafe_in_capture=True)
-        eager = (
-            config.dynamic_shapes_kernel_specialization_strategy
-            == real.DynamicShapesKernelSpecializationStrategy.EAGER
-        )
-        return IExecutionContext(self._library.gpu, self._blueprint, eager)
+        return Rtx(self, config) if self._may_create(config._strategy) else None
 
 
-class IExecutionContext:
-    def __init__(self, gpu, blueprint, eager):
-        self._gpu, self._engine = gpu, blueprint
-        self._swaps_kernels = not eager and any(
-            low != high for low, _, high in blueprint.shapes.values()
-        )
-        self._shapes, self._addresses, self._allocators = {}, {}, {}
-        self._scratch, self._revision, self._stream = (0, 0), 0, None
-
-    def _changed(self, call):
-        self._gpu.call(call)
-        self._revision += 1
-
-    def set_input_shape(self, name, shape):
-        self._changed("set_shape")
-        _check_range(name, shape, self._engine.shapes[name])
-        self._shapes[name] = tuple(shape)
-        return True
-
-    def set_tensor_address(self, name, address):
-        self._changed("set_address")
-        if not address or address % 256:
-            raise Fault(f"the address of {name} is null or misaligned")
-        self._addresses[name] = address
-        return True
-
-    def set_device_memory(self, address, size):
-        self._changed("set_address")
-        if address % 256:
-            raise Fault("the scratch memory is misaligned")
-        self._scratch = address, size
-
-    def set_output_allocator(self, name, allocator):
-        self._allocators[name] = allocator
-        return True
-
-    def _tensor(self, name):
-        if name not in self._addresses or name not in self._shapes:
-            raise Fault(f"{name} is unbound")
-        dtype, shape = self._engine.types[name], self._shapes[name]
-        with self._gpu.lock:
-            read = self._gpu.span(
-                self._addresses[name], math.prod(shape) * dtype.itemsize, name in self._engine.host
-            )
-        return lambda: read().view(dtype).reshape(shape)
-
-    def _host_values(self):
-        values = {name: self._tensor(name)().copy() for name in self._engine.values}
-        for name, array in values.items():
-            _check_range(name, array.reshape(-1).tolist(), self._engine.values[name])
-        return values
-
-    def infer_shapes(self):
-        self._gpu.call("query_shape")
-        engine = self._engine
-        if missing := [name for name in engine.inputs if name not in self._shapes]:
-            return missing
-        self._known = self._host_values()
-        self._static = {}
-        for fill in (0, 1) if set(engine.outputs) - engine.by_data else ():
-            arrays = {
-                name: np.full(self._shapes[name], fill, engine.types[name])
-                for name in engine.inputs
-            }
-            try:
-                self._static = engine.run(arrays | self._known)
-                break
-            except Exception as error:
-                if fill:
-                    raise RuntimeError("shape inference failed") from error
-        self._shapes.update(
-            (name, self._static[name].shape)
-            for name in engine.outputs
-            if name not in engine.by_data
-        )
-        self._static = {name: array for name, array in self._static.items() if name in engine.host}
-        return []
-
-    def get_tensor_shape(self, name):
-        self._gpu.call("query_shape")
-        return real.Dims((-1,) if name in self._engine.by_data else self._shapes[name])
-
-    def update_device_memory_size_for_shapes(self):
-        return 64 + sum(math.prod(self._shapes[name]) for name in self._engine.inputs)
-
-    def is_stream_capturable(self, stream):
-        return not self._engine.by_data
-
-    def execute_async_v3(self, stream):
-        gpu, engine = self._gpu, self._engine
-        with gpu.lock:
-            gpu.call("enqueue", unsafe_in_capture=bool(engine.by_data))
-            if self._stream not in (None, stream):
-                raise Fault("one context serves two streams")
-            self._stream, revision = stream, self._revision
-            if self._scratch[1] < self.update_device_memory_size_for_shapes():
-                raise Fault("the scratch memory is too small")
-            scratch, values = gpu.span(*self._scratch), self._host_values()
-            if any((values[name] != self._known[name]).any() for name in values):
-                raise Fault("a shape input changed, and the shapes were not inferred again")
-            inputs = {name: self._tensor(name) for name in engine.inputs if name not in values}
-            outputs = {
-                name: self._tensor(name) for name in engine.outputs if name not in engine.by_data
-            }
-            captured = gpu.handles[stream].captured is not None
-            if captured and self._swaps_kernels:
-                raise Fault("a graph holds kernels that TensorRT-RTX will replace")
-
-            def work():
-                if captured and revision != self._revision:
-                    raise Fault("a graph ran after its context had been changed")
-                for write in (scratch, *outputs.values()):  # so that sharing with an input shows
-                    write().reshape(-1).view(np.uint8)[:] = POISON
-                for name, array in engine.run(
-                    {name: read() for name, read in inputs.items()} | values
-                ).items():
-                    if name in engine.by_data:
-                        if not self._grow(name, array, stream):
-                            return False
-                        outputs[name] = self._tensor(name)
-                    if outputs[name]().shape != array.shape:
-                        raise Fault(f"{name} has another shape than was inferred")
-                    outputs[name]()[...] = array
-                return True
-
-            if not engine.by_data:
-                gpu.enqueue(stream, work, "engine")
-                return True
-            gpu.drain(gpu.handles[stream])  # TensorRT itself waits, to learn the sizes
-            gpu.counts["ran engine"] += 1
-            return work()
-
-    def _grow(self, name, array, stream):
-        if name not in self._allocators:
-            raise Fault(f"{name} is sized by data, and has no output allocator")
-        allocator = self._allocators[name]
-        address = allocator.reallocate_output_async(
-            name, self._addresses.get(name), array.nbytes, 512, stream
-        )
-        if address % 512:
-            raise Fault("the output allocator ignored the alignment")
-        allocator.notify_shape(name, real.Dims(array.shape))
-        self._addresses[name], self._shapes[name] = address, array.shape
-        return bool(address)
-
-
-def _check_range(name, sizes, span):
-    low, _, high = span
-    if len(sizes) != len(low) or not all(
-        a <= n <= b for a, n, b in zip(low, sizes, high, strict=True)
-    ):
-        raise Fault(f"{name} is {list(sizes)}, outside the profile {low} to {high}")
-
-
-CLASSES = [Runtime, ICudaEngine, IExecutionContext, IRuntimeConfig, IRuntimeCache]
+# By the name of the real class. Each has all that its classic counterpart has.
+CLASSES = {
+    "Runtime": RtxRuntime,
+    "ICudaEngine": RtxEngine,
+    "IExecutionContext": Rtx,
+    "IRuntimeConfig": IRuntimeConfig,
+    "IRuntimeCache": IRuntimeCache,
+}

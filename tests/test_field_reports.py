@@ -387,13 +387,15 @@ class TestThreadsAndGraphs:
         bundle, _ = build(proto, dims={"N": "1:4:8"}, exclude_op="Mul")
         gpu.tensorrt.learn(bundle)
         with InferenceSession(bundle, "cuda") as session:
+            session.warm_up(*({"x": noise(size)} for size in (1, 3, 8)))
+            gpu.counts.clear()
             for call in range(40):
                 size = (1, 3, 3, 8)[call % 4]
                 assert (
                     session.run(None, {"x": np.full(size, 2 * call, np.float32)})[0].tolist()
                     == [call + 1] * size
                 )
-        assert gpu.counts["launch_graph"] > 40
+        assert gpu.counts["launch_graph"] == 80
 
 
 def test_a_cheap_tail_stays_on_the_cpu_and_the_crossings_are_reported():

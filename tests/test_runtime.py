@@ -1,47 +1,24 @@
+"""The schedule, shapes, device arrays and threads, on the simulated GPU."""
+
 import gc
-import inspect
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import tensorrt_rtx
-from cuda.bindings import driver
 
 import partitioner
-from partitioner import DeviceError, FeedError, InferenceSession, PartitionerWarning
+from partitioner import DeviceError, FeedError, InferenceSession
 from partitioner.engines.cpu import Binding
 from partitioner.kernels.arrays import DeviceArray, dl_tensor
-from partitioner.kernels.device import open_device
+from partitioner.kernels.device import LEGACY_STREAM, open_device
 from partitioner.runtime import gpu_steps
-from tests import simulated_tensorrt
+from tests import runtime_cases
 from tests.models import assert_same, check, f32, i64, model, noise, reference
-from tests.simulated_gpu import Fault
+from tests.runtime_cases import BACKENDS, CHAIN, chain_feed, run_and_compare
+from tests.simulation import as_classic, simulated
 
-# Three engines. `a` and `b` stay on the GPU across the CPU blocks, and `u` has two readers.
-CHAIN = model("""(float[N, 4] x) => (float[N, 4] y, float[N, 4] w) {
-    a = Exp(x)  r = Relu(x)  u = Neg(r)  b = Add(a, u)  s = Sigmoid(b)  v = Neg(s)
-    c = Mul(b, v)  y = Add(c, u)  t = Tanh(y)  w = Neg(t)
-}""")
-BACKENDS = ["cuda-bindings", "pycuda"]
-
-
-@pytest.fixture(scope="module")
-def chain_bundle(tmp_path_factory):
-    bundle = tmp_path_factory.mktemp("chain") / "bundle"
-    partitioner.build(CHAIN, bundle, strategy="fewest", exclude_op="Neg", dims={"N": "0:4:64"})
-    return bundle
-
-
-@pytest.fixture
-def chain(chain_bundle, gpu):
-    gpu.blueprints = gpu.tensorrt.learn(chain_bundle)
-    return chain_bundle
-
-
-def run_and_compare(session, rows, seed=0):
-    feed = {"x": noise(rows, 4, seed=seed)}
-    assert_same(session.run(None, feed), reference(CHAIN, feed))
+chain, chain_bundle = runtime_cases.chain, runtime_cases.chain_bundle
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -181,41 +158,12 @@ def test_an_output_that_tensorrt_leaves_on_the_host_is_read_there(build, gpu):
             assert session.run(None, {"x": noise(size)})[0].tolist() == [2 * size]
 
 
-def test_the_cache_of_graphs_is_bounded(chain, gpu):
-    with InferenceSession(chain, "cuda") as session:
-        for _ in range(5):
-            for rows in range(20, 0, -1):
-                run_and_compare(session, rows)
-        assert gpu.counts["end_capture"] == 3 * gpu_steps.GRAPHS_PER_SEGMENT
-
-
-def test_a_failed_capture_costs_only_the_graphs(chain, gpu):
-    gpu.failures["end_capture"] = driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
-    with InferenceSession(chain, "cuda") as session:
-        for seed in range(8):
-            run_and_compare(session, 4, seed)
-    assert (gpu.counts["end_capture"], gpu.counts["launch_graph"]) == (3, 0)
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_out_of_memory_raises_or_falls_back_and_the_gpu_is_used_again_afterwards(
-    chain, gpu, backend
-):
-    with (
-        InferenceSession(chain, "cuda", backend=backend) as strict,
-        InferenceSession(chain, backend=backend) as lenient,
-    ):
-        gpu.limit = 2000
-        with pytest.raises(DeviceError, match="OUT_OF_MEMORY"):
-            run_and_compare(strict, 64)
-        with pytest.warns(PartitionerWarning, match="OUT_OF_MEMORY"):
-            run_and_compare(lenient, 64)
-        assert {placement.device for placement in lenient.placements()} == {"cpu"}
-        gpu.limit = None
-        run_and_compare(lenient, 64)
-        assert not any(placement.reason for placement in lenient.placements())
-    gc.collect()
-    assert not gpu.leaks
+def test_an_output_on_the_host_may_outgrow_the_buffer_that_it_was_bound_to(build, gpu):
+    bundle, _ = build(model("(float[N] x) => (float[N] y) { y = Abs(x) }"), dims={"N": "1:4:999"})
+    gpu.tensorrt.learn(bundle)["b0"].host.add("output_0")
+    with InferenceSession(bundle, "cuda") as session:
+        for size in (4, 999, 4):
+            assert_same(session.run(None, {"x": noise(size)}), [abs(noise(size))])
 
 
 def test_a_feed_on_which_the_model_fails_leaves_the_session_usable(build, gpu):
@@ -231,40 +179,44 @@ def test_a_feed_on_which_the_model_fails_leaves_the_session_usable(build, gpu):
             assert session.run(["y"], {"x": f32([1, 2, 3]), "i": [2]})[0].tolist() == [3]
 
 
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        (
-            lambda gpu, patch: patch.setattr("tensorrt_rtx.__version__", "9.9"),
-            "9.9 is installed; run `partitioner rebuild`",
-        ),
-        (
-            lambda gpu, patch: setattr(
-                gpu.tensorrt,
-                "diagnostics",
-                int(tensorrt_rtx.EngineInvalidityDiagnostics.UNSUPPORTED_CC),
-            ),
-            "UNSUPPORTED_CC.*pip install tensorrt",
-        ),
-        (lambda gpu, patch: patch.setattr("platform.machine", lambda: "riscv"), "built for linux-"),
-    ],
-)
-def test_an_engine_made_for_something_else_is_detected_before_use(
-    chain, gpu, monkeypatch, change, words
-):
-    with monkeypatch.context() as patch:
-        change(gpu, patch)
-        with pytest.raises(DeviceError, match=words):
-            InferenceSession(chain, "cuda")
-        with pytest.warns(PartitionerWarning, match=words):
-            run_and_compare(InferenceSession(chain), 4)
-    assert not gpu.counts["deserialize"]
-    assert not gpu.leaks
-
-
 def test_the_gpu_is_chosen_by_index(chain):
     with pytest.raises(DeviceError, match="no GPU 1: this process sees 1"):
         InferenceSession(chain, "cuda", device_id=1)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_sessions_on_two_gpus_keep_to_their_own(chain_bundle, backend):
+    with simulated(chain_bundle, count=2) as gpu:
+        with (
+            InferenceSession(chain_bundle, "cuda", backend=backend) as first,
+            InferenceSession(chain_bundle, "cuda", backend=backend, device_id=1) as second,
+        ):
+            second.warm_up()
+            assert {allocation.owner for allocation in gpu.allocations.values()} == {1}
+            for session in (first, second, first, second):
+                run_and_compare(session, 4)
+            (y,) = second.run(["y"], chain_feed(4), output_device="cuda")
+            with pytest.raises(FeedError, match="on GPU 1, and the session is on GPU 0"):
+                first.run(None, {"x": y})
+        del y
+        gc.collect()
+        assert not gpu.leaks
+
+
+def test_classic_tensorrt_runs_changing_shapes_and_graphs(chain_bundle, tmp_path):
+    bundle = as_classic(chain_bundle, tmp_path / "classic")
+    with simulated(bundle, classic=True) as gpu:
+        with InferenceSession(bundle, "cuda") as session:
+            session.warm_up()
+            contexts = gpu.counts["create_context"]
+            gpu.counts.clear()
+            for rows in (4, 64, 0, 4):
+                run_and_compare(session, rows)
+        assert (contexts, gpu.counts["create_context"], gpu.counts["launch_graph"]) == (6, 0, 6)
+        assert "configuration" not in gpu.tensorrt.destroyed
+        assert not gpu.leaks
+    with simulated(bundle, classic=True, capability=89), pytest.raises(DeviceError, match="sm_86"):
+        InferenceSession(bundle, "cuda")
 
 
 def test_the_runtime_cache_persists(chain, gpu, tmp_path):
@@ -305,6 +257,22 @@ class TestDeviceArrays:
         )()
         with InferenceSession(chain, "cuda", backend=backend) as session:
             assert_same(session.run(None, {"x": foreign}), reference(CHAIN, {"x": x}))
+
+    @pytest.mark.parametrize("backend", BACKENDS)
+    @pytest.mark.parametrize("says", [{}, {"stream": None}, {"stream": 1}, {"version": 2}])
+    def test_one_that_names_no_stream_is_read_after_the_default_one(
+        self, chain, gpu, backend, says
+    ):
+        x, device = noise(4, 4), open_device(0)
+        with device:
+            array = DeviceArray(device, x.shape, x.dtype)
+        interface = array.__cuda_array_interface__ | says
+        foreign = type("Array", (), {"__cuda_array_interface__": interface})()
+        with InferenceSession(chain, "cuda", backend=backend) as session:
+            with device:
+                device.upload(array.address, x.ctypes.data, x.nbytes, LEGACY_STREAM)
+            assert_same(session.run(None, {"x": foreign}), reference(CHAIN, {"x": x}))
+        assert not gpu.counts["synchronize_device"]
 
     def test_a_dlpack_producer_is_given_our_stream(self, chain, produce):
         x = noise(4, 4)
@@ -355,17 +323,6 @@ class TestDeviceArrays:
             session.run(None, {"x": foreign})
 
 
-def test_closing_frees_everything_and_so_does_forgetting(chain, gpu):
-    session = InferenceSession(chain, "cuda")
-    session.warm_up()
-    session.close()
-    assert not gpu.leaks
-    with pytest.raises(partitioner.PartitionerError, match="closed"):
-        run_and_compare(session, 4)
-    InferenceSession(chain, "cuda").warm_up()
-    assert not gpu.leaks
-
-
 def test_ten_thousand_calls_from_eight_threads_are_right_and_memory_stays_flat(chain, gpu):
     feeds = [{"x": noise(1 + n % 13 * 5, 4, seed=n)} for n in range(52)]
     expected = [reference(CHAIN, feed) for feed in feeds]
@@ -378,6 +335,7 @@ def test_ten_thousand_calls_from_eight_threads_are_right_and_memory_stays_flat(c
         )
 
     with InferenceSession(chain, "cuda") as session, ThreadPoolExecutor(8) as threads:
+        session.warm_up(*feeds[:4], concurrency=4)
         assert all(threads.map(call, range(8000)))
         tracemalloc.start()
         before = gpu.bytes_in_use, len(gpu.handles)
@@ -387,33 +345,3 @@ def test_ten_thousand_calls_from_eight_threads_are_right_and_memory_stays_flat(c
         tracemalloc.stop()
         assert (gpu.bytes_in_use, len(gpu.handles)) == before
     assert grown < 300_000  # what the last calls hold; 150 bytes kept per call would exceed it
-
-
-class TestTheSimulationItself:
-    @pytest.mark.parametrize(
-        "simulated", simulated_tensorrt.CLASSES, ids=lambda kind: kind.__name__
-    )
-    def test_it_offers_only_what_the_real_bindings_have(self, simulated):
-        real = getattr(tensorrt_rtx, simulated.__name__)
-        assert [
-            name
-            for name, _ in inspect.getmembers(simulated)
-            if name[0] != "_" and not hasattr(real, name)
-        ] == []
-
-    def test_it_defers_work_poisons_memory_and_catches_misuse(self, gpu):
-        device, host = open_device(0), np.zeros(8, np.uint8)
-        with pytest.raises(Fault, match="no current context"):
-            device.allocate(8)
-        with device:
-            stream, address = device.create_stream(), device.allocate(8)
-            device.download(host.ctypes.data, address, 8, stream)
-            assert not host.any()
-            device.synchronize(stream)
-            assert (host == 0xCB).all()
-            with pytest.raises(Fault, match="out of bounds"):
-                device.upload(address, host.ctypes.data, 9, stream)
-            device.upload(address, host.ctypes.data, 8, stream)
-            device.free(address)
-            with pytest.raises(Fault, match="freed while queued"):
-                device.synchronize(stream)

@@ -96,7 +96,10 @@ def plain_engine(
         data, toolchain = (service.folder / outcome.engine).read_bytes(), service.toolchain
     built, lock = time.perf_counter() - started, threading.Lock()
     types = [port.dtype for port in plan.signature.outputs if port.dtype is not None]
-    with SingleEngine(Loader(toolchain, open_device(index), plugins), data, types) as engine:
+    with (
+        contextlib.closing(Loader(toolchain, open_device(index), plugins)) as loader,
+        SingleEngine(loader, data, types) as engine,
+    ):
 
         def run(feed: Feed) -> list[Any]:
             try:

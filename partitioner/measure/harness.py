@@ -98,6 +98,7 @@ def benchmark(
                 if name == BUNDLE:
                     raise
                 contenders[name] = Contender(name, "unavailable", str(error))
+        sessions[0].warm_up(inputs, concurrency=max(concurrency))
         if twins := [placement for placement in sessions[0].placements() if placement.reason]:
             contenders[BUNDLE].status = "fell back"
             contenders[

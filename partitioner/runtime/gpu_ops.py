@@ -11,9 +11,10 @@ import numpy as np
 from partitioner.bundle.format import Block
 from partitioner.engines.cpu import OrtError
 from partitioner.engines.guard import outside
-from partitioner.engines.runner import Context, Engine, ShapeRefused
+from partitioner.engines.runner import Context, Engine, EngineFailure, ShapeRefused
 from partitioner.kernels.memory import Memory
 from partitioner.kernels.operators import Declined, Operator
+from partitioner.runtime.failures import Failures
 from partitioner.runtime.host_steps import failed
 from partitioner.runtime.record import Record, Warner
 from partitioner.runtime.resources import HostModels
@@ -37,8 +38,12 @@ class Op:
         """Whether running again, with the shapes of the latest run, would only queue work."""
         return True
 
+    def capture(self, record: Record) -> None:
+        """Queue the latest run's work again, on a stream that is being captured."""
+        self.run(record)
+
     def forget(self) -> None:
-        """The shapes of the slots have been changed behind its back."""
+        """Drop the cached bindings: a graph replay has set other shapes."""
 
 
 class Upload(Op):
@@ -81,20 +86,10 @@ class Download(Op):
 
 
 class Twins(NamedTuple):
-    """Runs a GPU block's twin in its place, and never silently."""
+    """What a GPU block needs to run its twin instead, and to say so."""
 
     models: HostModels
     warn: Warner
-
-    def run(self, block: Block, feed: dict[str, Any], record: Record, reason: str) -> list[Any]:
-        try:
-            results = self.models(block).run(feed)
-        except OrtError as error:
-            raise failed(block, error) from error
-        record.detours[block.id] = reason
-        remedy = "build with wider ranges or more samples to keep it on the GPU"
-        self.warn(block.id, f"block {block.id} runs on the CPU: {reason}; {remedy}")
-        return results
 
 
 class BlockOp(Op):
@@ -116,6 +111,12 @@ class BlockOp(Op):
         self.kind, self._block, self._twins = block.device, block, twins
         self._inputs, self._outputs, self._on_host = inputs, outputs, on_host
 
+    def _decline(self, record: Record, reason: str) -> None:
+        """These inputs are not for the GPU, though others may be."""
+        self._run_twin(record, reason)
+        remedy = "build with wider ranges or more samples to keep it on the GPU"
+        self._twins.warn(self.name, f"block {self.name} runs on the CPU: {reason}; {remedy}")
+
     def _run_twin(self, record: Record, reason: str) -> None:
         block, memory = self._block, self.memory
         feed = {
@@ -124,7 +125,11 @@ class BlockOp(Op):
             else memory.read(slot.buffer.address, slot.shape, slot.dtype)
             for slot in self._inputs
         }
-        results = self._twins.run(block, feed, record, reason)
+        try:
+            results = self._twins.models(block).run(feed)
+        except OrtError as error:
+            raise failed(block, error) from error
+        record.detours[block.id] = reason
         for slot, value in zip(self._outputs, results, strict=True):
             slot.shape = value.shape
             if slot in self._on_host:
@@ -142,45 +147,56 @@ class EngineOp(BlockOp):
         outputs: list[Slot],
         engine: Engine,
         twins: Twins,
+        failures: Failures,
     ) -> None:
         pairs = zip((*engine.inputs, *engine.outputs), (*inputs, *outputs), strict=True)
         on_host = {slot for name, slot in pairs if name in engine.on_host}
         super().__init__(memory, block, inputs, outputs, on_host, twins)
-        self._engine = engine
+        self._engine, self._failures = engine, failures
         self.host_outputs = [slot for slot in outputs if slot in on_host]
         self.valued = [
             slot for slot in inputs if slot in on_host or slot.name in block.shape_inputs
         ]
         self._values = {slot: memory.buffer(pinned=True) for slot in inputs if slot in on_host}
-        self._spare: list[Context] = []
-        self._context: Context | None = engine.context()
-        self._needs_eager = engine.loader.rtx and any(
-            low != high for low, _, high in block.ranges.values()
-        )
-        self._general = self._context if self._needs_eager else None  # for shapes with no graph
+        self._is_dynamic = any(low != high for low, _, high in block.ranges.values())
         self.may_capture = block.capturable and not on_host and not self.valued
         self._key: list[Any] | None = None
         self._refusal = ""
         self._by_data: list[int] = []
+        self._general: Context | None = None  # for runs that are not a graph's
+        try:
+            if not self.has_failed:
+                self._general = engine.context()
+        except EngineFailure as failure:
+            failures.add(block, failure)
+        self._context = self._general  # but another one during a capture
+
+    @property
+    def has_failed(self) -> bool:
+        return self.name in self._failures.reasons
 
     def run(self, record: Record) -> None:
         key: list[Any] = [slot.shape for slot in self.reads]
         key.append(self.memory.epoch)
         for slot in self.valued:
             key += slot.host.shape, slot.host.tobytes()
-        if key != self._key:
-            self._key = None
-            self._refusal = self._prepare()
-            key[len(self.reads)] = self.memory.epoch
-            self._key = key
-        if self._refusal:
-            self._run_twin(record, self._refusal)
+        try:
+            if key != self._key:
+                self._key = None
+                self._refusal = self._failures.reasons.get(self.name) or self._prepare()
+                key[len(self.reads)] = self.memory.epoch
+                self._key = key
+            if self._refusal:
+                self._run_refused(record)
+                return
+            context = self._context
+            assert context is not None
+            context.enqueue(self.memory.stream)
+            for index in self._by_data:
+                self._outputs[index].shape = context.reported_shape(index)
+        except EngineFailure as failure:
+            self._give_up(record, failure)
             return
-        context = self._context
-        assert context is not None
-        context.enqueue(self.memory.stream)
-        for index in self._by_data:
-            self._outputs[index].shape = context.reported_shape(index)
         for slot in self.host_outputs:
             slot.host = slot.pinned_view(slot.shape)
 
@@ -188,25 +204,47 @@ class EngineOp(BlockOp):
         context = self._context
         return context is not None and not self._refusal and context.can_capture(self.memory.stream)
 
+    def capture(self, record: Record) -> None:
+        """It has just run, so a failure here counts against the capture, not the engine."""
+        assert self._context is not None
+        self._context.enqueue(self.memory.stream)
+
     def forget(self) -> None:
         self._key = None
 
     def before_capture(self) -> None:
-        """Make the next run use a context that a graph may keep."""
-        if self._needs_eager:
-            self._context, self._key = (
-                self._spare.pop() if self._spare else self._engine.context(eager=True),
-                None,
-            )
+        """A graph is valid only while its context keeps its shapes, so it needs one to itself."""
+        if self._is_dynamic:
+            self._context, self._key = self._engine.context(eager=True), None
 
-    def lend_context(self) -> Context | None:
-        """A graph is valid only while its context keeps its shapes, so it takes the context."""
-        context, self._context, self._key = self._context, self._general, None
+    def after_capture(self, captured: bool) -> Context | None:
+        """Gives up the context that was the graph's, for the caller to keep or close."""
+        context = self._context
+        if captured and context is self._general:
+            self._general = None
+        self._context, self._key = self._general, None
         return None if context is self._general else context
 
-    def return_context(self, context: Context | None) -> None:
-        if context is not None:
-            self._spare.append(context)
+    def close(self) -> None:
+        """The stream must be idle."""
+        if self._general is not None:
+            self._general.close()
+        self._context = self._general = self._key = None
+
+    def _run_refused(self, record: Record) -> None:
+        if self.has_failed:
+            self._run_twin(record, self._refusal)
+            self._failures.warn_of(self._block, self._twins.warn)
+        else:
+            self._decline(record, self._refusal)
+
+    def _give_up(self, record: Record, failure: EngineFailure) -> None:
+        self._key, self._refusal = None, str(failure)
+        if self._failures.strict:
+            raise EngineFailure(f"in block {self.name}, {failure}") from failure
+        self._run_twin(record, self._refusal)  # if it fails too, the feed is at fault
+        self._failures.add(self._block, failure)
+        self._failures.warn_of(self._block, self._twins.warn)
 
     def _prepare(self) -> str:
         """Set shapes and addresses. Returns why the engine cannot take these inputs, if so."""
@@ -225,7 +263,7 @@ class EngineOp(BlockOp):
         for slot, buffer in self._values.items():
             np.copyto(buffer.view(slot.host.shape, slot.dtype), slot.host)
         if self._context is None:
-            self._context = self._spare.pop() if self._spare else self._engine.context()
+            self._context = self._general = self._engine.context()
         addresses = [(self._values.get(slot) or slot.buffer).address for slot in self._inputs]
         try:
             shapes, scratch = self._context.configure(
@@ -239,7 +277,7 @@ class EngineOp(BlockOp):
                 slot.shape = shape
             if slot in self._on_host:
                 slot.view = None
-            buffer.reserve(0 if shape is None else slot.nbytes)
+            buffer.reserve(buffer.size if shape is None else slot.nbytes)
         memory.scratch.reserve(scratch)
         self._by_data = [index for index, shape in enumerate(shapes) if shape is None]
         self._context.place(buffers, [shape is None for shape in shapes], memory.scratch)
@@ -266,7 +304,7 @@ class KernelOp(BlockOp):
             output.shape = self._operator(self._inputs, output.buffer)
             self._ran = True
         except Declined as refusal:
-            self._run_twin(record, str(refusal))
+            self._decline(record, str(refusal))
 
     def can_capture(self) -> bool:
         return self._ran

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,28 +13,27 @@ from partitioner.errors import DeviceError
 from partitioner.kernels.arrays import DeviceArray, Foreign
 from partitioner.kernels.memory import Memory
 from partitioner.runtime.gpu_ops import Download, EngineOp, Op, Upload
-from partitioner.runtime.record import Record, Span
+from partitioner.runtime.record import Record, Span, Warner
 from partitioner.runtime.slots import Slot
-
-GRAPHS_PER_SEGMENT = 8
-_RUNS_BEFORE_CAPTURE = 3  # the first runs compile kernels and grow buffers
-_IDLE_RUNS = 1000  # a full cache drops a graph only after this long, so it cannot thrash
-_COUNTED_SHAPES = 256
 
 
 @dataclass(slots=True)
 class _Graph:
     handle: int
-    shapes: list[tuple[Slot, tuple[int, ...]]]
-    contexts: list[tuple[EngineOp, Context | None]]
-    used: int
+    reads: list[tuple[Slot, int]]  # what earlier segments leave on the GPU, and where
+    writes: list[tuple[Slot, tuple[int, ...]]]  # with their shapes
+    contexts: list[Context]
 
 
 class Segment:
-    """Operations with no host step between them. For a recurring shape, they replay as a graph."""
+    """Operations with no host step between them. For a warmed-up shape, they replay as a graph.
 
-    def __init__(self, memory: Memory, number: int, use_graphs: bool) -> None:
-        self.number, self._memory = number, memory
+    While any stream is being captured, a wait for the whole device fails on every thread. That
+    would break the caller's own CUDA code, so an ordinary call never captures.
+    """
+
+    def __init__(self, memory: Memory, number: int, use_graphs: bool, warn: Warner) -> None:
+        self.number, self._memory, self._warn = number, memory, warn
         self.ops: list[Op] = []
         self.event = 0  # recorded at the end, if something waits for it
         self._use_graphs = use_graphs
@@ -43,9 +42,8 @@ class Segment:
         self._downloaded: list[Slot] = []
         self._given: list[Slot] = []  # their shapes decide all the others
         self._graphs: dict[Any, _Graph] = {}
-        self._counts: Counter[Any] = Counter()
-        self._epoch = self._runs = 0
-        self._latest: _Graph | None = None
+        self._latest: _Graph | None = None  # the slots are as it leaves them,
+        self._epoch = 0  # unless a buffer has moved since this
 
     def add(self, op: Op) -> None:
         written = {slot for earlier in self.ops for slot in earlier.writes}
@@ -66,7 +64,7 @@ class Segment:
         memory = self._memory
         for upload in self._uploads:
             upload.stage()
-        if self._use_graphs:
+        if self._graphs or record.may_capture:
             self._run_or_replay(record)
         else:
             self._queue(record)
@@ -84,94 +82,120 @@ class Segment:
             spans.append(Span(op.kind, op.name, start, time.perf_counter()))
 
     def drop_graphs(self) -> None:
-        for key in list(self._graphs):
-            self._drop(key)
-        self._counts.clear()
+        """The stream must be idle."""
+        while self._graphs:
+            _, graph = self._graphs.popitem()
+            with contextlib.suppress(DeviceError):
+                self._memory.device.destroy_graph(graph.handle)
+            for context in graph.contexts:
+                context.close()
+
+    def retire_failed_engines(self) -> None:
+        """The stream must be idle."""
+        for engine in self._engines:
+            if engine.has_failed:
+                self.drop_graphs()
+                engine.close()
 
     def _run_or_replay(self, record: Record) -> None:
         memory = self._memory
-        if self._epoch != memory.epoch:  # a buffer has moved
-            self._epoch = memory.epoch
-            self.drop_graphs()
-        self._runs += 1
         key = tuple([slot.shape for slot in self._given])
         graph = self._graphs.get(key)
-        if graph is None:
-            self._latest = None
-            if self._is_due(key):
-                self._run_and_capture(key, record)
-            else:
-                self._queue(record)
+        if graph is not None and (
+            (graph is self._latest and self._epoch == memory.epoch) or self._restore(graph)
+        ):
+            for slot in self._downloaded:
+                slot.host = slot.pinned_view(slot.shape)
+            memory.device.launch_graph(graph.handle, memory.stream)
             return
-        if graph is not self._latest:
-            self._latest = graph
-            for slot, shape in graph.shapes:
-                slot.shape = shape
-            for op in self.ops:
-                op.forget()
-        for slot in self._downloaded:
-            slot.host = slot.pinned_view(slot.shape)
-        graph.used = self._runs
-        memory.device.launch_graph(graph.handle, memory.stream)
+        self._latest = None
+        if graph is None and record.may_capture and self._gains_from_a_graph():
+            self._run_and_capture(key, record)
+        else:
+            self._queue(record)
 
-    def _is_due(self, key: Any) -> bool:
-        """Whether this run should end in a capture. If so, there is now room for it."""
-        if len(self._counts) > _COUNTED_SHAPES:
-            self._counts.clear()
-        self._counts[key] += 1
-        if self._counts[key] != _RUNS_BEFORE_CAPTURE or not (self._engines or len(self.ops) > 1):
+    def _restore(self, graph: _Graph) -> bool:
+        """Set the slots as the graph leaves them. False if an input is not where it reads it."""
+        if any(slot.buffer.address != address for slot, address in graph.reads):
             return False
-        if len(self._graphs) == GRAPHS_PER_SEGMENT:
-            oldest = min(self._graphs, key=lambda other: self._graphs[other].used)
-            if self._runs - self._graphs[oldest].used < _IDLE_RUNS:
-                del self._counts[key]
-                return False
-            self._drop(oldest)
+        for slot, shape in graph.writes:
+            slot.shape = shape
+            slot.buffer.reserve(slot.nbytes)  # back to the allocation that was captured
+        for op in self.ops:
+            op.forget()
+        self._latest, self._epoch = graph, self._memory.epoch
         return True
 
+    def _gains_from_a_graph(self) -> bool:
+        if not self._use_graphs or any(engine.has_failed for engine in self._engines):
+            return False
+        return bool(self._engines) or len(self.ops) > 1
+
     def _run_and_capture(self, key: Any, record: Record) -> None:
-        handle = None
+        """The run does this call's work, and readies the contexts. The capture only records."""
+        memory, handle = self._memory, None
+        try:
+            ready, epoch = self._make_contexts(), memory.epoch
+            self._queue(record)
+            memory.synchronize()  # the contexts must be idle
+            if ready and epoch == memory.epoch and all(op.can_capture() for op in self.ops):
+                handle = self._capture(record)
+        finally:
+            contexts = self._take_contexts(captured=handle is not None)
+        if handle is not None:
+            memory.keep_allocations()
+            writes = {slot: slot.shape for op in self.ops for slot in op.writes}
+            reads = [(slot, slot.buffer.address) for slot in self._given if slot not in writes]
+            self._graphs[key] = _Graph(handle, reads, list(writes.items()), contexts)
+
+    def _make_contexts(self) -> bool:
         try:
             for engine in self._engines:
                 engine.before_capture()
-            self._queue(record)
-            if self._epoch == self._memory.epoch and all(op.can_capture() for op in self.ops):
-                handle = self._capture(record)
-        finally:
-            contexts = [(engine, engine.lend_context()) for engine in self._engines]
-            for engine, context in contexts if handle is None else ():
-                engine.return_context(context)
-        if handle is not None:
-            del self._counts[key]
-            shapes = [(slot, slot.shape) for op in self.ops for slot in op.writes]
-            self._graphs[key] = _Graph(handle, shapes, contexts, self._runs)
+        except DeviceError as error:
+            self._take_contexts(captured=False)
+            self._warn_of(error)
+            return False
+        return True
+
+    def _take_contexts(self, captured: bool) -> list[Context]:
+        """Those that were made for the graph. With no graph to keep them, they are closed."""
+        contexts = [c for engine in self._engines if (c := engine.after_capture(captured))]
+        if contexts and not captured:
+            with contextlib.suppress(DeviceError):
+                self._memory.synchronize()
+            while contexts:
+                contexts.pop().close()
+        return contexts
 
     def _capture(self, record: Record) -> int | None:
         device, stream = self._memory.device, self._memory.stream
-        device.synchronize(stream)  # the contexts must be idle
         try:
             with collector_paused():  # a finaliser that freed device memory would break the capture
                 device.begin_capture(stream)
                 try:
-                    self._queue(record)
+                    for op in self.ops:
+                        op.capture(record)
                 except BaseException:
-                    device.destroy_graph(device.end_capture(stream))
+                    with contextlib.suppress(DeviceError):  # the first error is the cause
+                        device.destroy_graph(device.end_capture(stream))
                     raise
                 return device.end_capture(stream)
-        except DeviceError:  # this call's work is done already, and later calls just queue it
-            self._use_graphs = False
-            self.drop_graphs()
+        except DeviceError as error:
+            self._warn_of(error)
             return None
+
+    def _warn_of(self, error: DeviceError) -> None:
+        cause = str(error).rpartition("; ")[0] or str(error)  # without a remedy meant for a run
+        self._warn(
+            f"capture: {cause}",
+            f"a CUDA graph could not be captured, so its steps are launched one by one: {cause}; "
+            "call warm_up again while no other thread uses the GPU, or pass cuda_graphs=False",
+        )
 
     def _queue(self, record: Record) -> None:
         for op in self.ops:
             op.run(record)
-
-    def _drop(self, key: Any) -> None:
-        graph = self._graphs.pop(key)
-        self._memory.device.destroy_graph(graph.handle)
-        for op, context in graph.contexts:
-            op.return_context(context)
 
 
 class Wait:

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from partitioner.bundle.format import Plan
 from partitioner.engines.cpu import to_numpy
+from partitioner.engines.runner import EngineFailure
 from partitioner.errors import DeviceError, PartitionerError
 from partitioner.kernels.arrays import Foreign, read_foreign
+from partitioner.kernels.device import releasing
 from partitioner.kernels.memory import Memory
 from partitioner.model.signature import Feed, FeedChecker
+from partitioner.runtime.gpu_steps import Segment
 from partitioner.runtime.record import Record, Span, Warner
 from partitioner.runtime.resources import GpuCode, HostModels
 from partitioner.runtime.schedule import Compiler, Gpu, Schedule
+
+_CAPTURE_RUNS = 3  # a run in which a buffer moves cannot be captured
 
 
 class Call(NamedTuple):
@@ -26,6 +31,8 @@ class Call(NamedTuple):
 
 
 class HostLane:
+    closed = False
+
     def __init__(self, plan: Plan, models: HostModels, warn: Warner) -> None:
         self._plan, self._models, self._warn = plan, models, warn
         self._schedule = self._compile()
@@ -41,6 +48,10 @@ class HostLane:
 
     def run(self, call: Call, record: Record) -> dict[str, Any]:
         return self._execute(self._schedule, call.feed, record, call.spans)
+
+    def warm_up(self, calls: Sequence[Call], new_record: Callable[[], Record]) -> None:
+        for call in calls:
+            self.run(call, new_record())
 
     def close(self) -> None:
         """The host holds nothing that needs freeing."""
@@ -76,6 +87,8 @@ class GpuLane(HostLane):
         self, plan: Plan, models: HostModels, warn: Warner, code: GpuCode, use_graphs: bool
     ) -> None:
         self._device, self._checker = code.device, FeedChecker(plan.signature)
+        self._failures, self._failures_seen = code.failures.reasons, 0
+        self._background = () if code.loader is None else code.loader.errors.background
         self._schedules: dict[tuple[tuple[str, ...], bool], Schedule] = {}
         with self._device:
             self._gpu = Gpu(code, Memory(self._device), use_graphs and self._device.has_graphs)
@@ -93,30 +106,67 @@ class GpuLane(HostLane):
         return schedule
 
     def run(self, call: Call, record: Record) -> dict[str, Any]:
+        """After a `DeviceError` that is not one engine's, the lane is closed."""
         feed, spans, gpu_inputs, gpu_outputs = call
         with self._device:
-            schedule = self._schedules.get((gpu_inputs, gpu_outputs)) or self._compile(
-                gpu_inputs, gpu_outputs
-            )
-            if gpu_inputs:
-                feed = feed | {name: self._foreign(name, feed[name]) for name in gpu_inputs}
             try:
-                return self._execute(schedule, feed, record, spans)
-            except BaseException:
-                self._gpu.memory.synchronize()  # queued work must not run into the next call
+                if len(self._failures) != self._failures_seen:
+                    self._retire_failed_engines()
+                schedule = self._schedules.get((gpu_inputs, gpu_outputs)) or self._compile(
+                    gpu_inputs, gpu_outputs
+                )
+                if gpu_inputs:
+                    feed = feed | {name: self._foreign(name, feed[name]) for name in gpu_inputs}
+                results = self._execute(schedule, feed, record, spans)
+            except BaseException as error:
+                self._recover(error)
                 raise
+        if self._background:
+            self._gpu.code.warn_of_background_errors(self._warn)
+        return results
+
+    def warm_up(self, calls: Sequence[Call], new_record: Callable[[], Record]) -> None:
+        super().warm_up(calls, new_record)  # buffers grow to their final sizes before any capture
+        for call in calls:
+            self.run(call, new_record())
+            for _ in range(_CAPTURE_RUNS if self._gpu.use_graphs else 0):
+                record, epoch = new_record(), self._gpu.memory.epoch
+                record.may_capture = True
+                self.run(call, record)
+                if epoch == self._gpu.memory.epoch:
+                    break
 
     def close(self) -> None:
-        with contextlib.suppress(DeviceError), self._device:
+        self.closed = True
+        with releasing(self._device):
             with contextlib.suppress(DeviceError):
                 self._gpu.memory.synchronize()
-                for segment in (
-                    s for schedule in self._schedules.values() for s in schedule.segments
-                ):
-                    segment.drop_graphs()
+            for segment in self._segments():
+                segment.drop_graphs()
+            for engine in self._gpu.engines:
+                engine.close()
             self._schedules.clear()
             vars(self).pop("_schedule", None)
             self._gpu.memory.close()
+
+    def _segments(self) -> Iterator[Segment]:
+        for schedule in self._schedules.values():
+            yield from schedule.segments
+
+    def _retire_failed_engines(self) -> None:
+        self._failures_seen = len(self._failures)
+        for segment in self._segments():
+            segment.retire_failed_engines()
+
+    def _recover(self, error: BaseException) -> None:
+        if isinstance(error, DeviceError) and not isinstance(error, EngineFailure):
+            self.close()  # its state is unknown, and its memory may be what the GPU lacks
+            return
+        try:
+            self._gpu.memory.synchronize()  # queued work must not run into the next call
+        except DeviceError:
+            self.close()
+            raise
 
     def _foreign(self, name: str, value: Any) -> Foreign:
         array = read_foreign(name, value, self._device.info.index, self._gpu.memory.stream)
@@ -132,6 +182,7 @@ class LanePool:
         self._make, self._limit = make, limit
         self._changed = threading.Condition(lock := threading.Lock())
         self._lock = lock
+        self._warming = threading.Lock()  # two warm-ups must not each hold some of the lanes
         self._idle: list[HostLane] = []
         self._busy = self._waiting = 0
         self._closed = False
@@ -152,17 +203,29 @@ class LanePool:
             raise
 
     def give_back(self, lane: HostLane | None) -> None:
-        """None frees the place of a lane that has been closed."""
+        """None, or a closed lane, only frees its place."""
         with self._lock:
             self._busy -= 1
-            if lane is not None:
+            if lane is not None and not lane.closed:
                 self._idle.append(lane)
             if self._waiting:
                 self._changed.notify_all()
 
-    def close(self) -> None:
-        """Waits for the calls in flight."""
+    def warm_up(self, least: int, calls: Sequence[Call], new_record: Callable[[], Record]) -> None:
+        """Every lane that exists, and new ones up to `least`. Each is held until all are warm."""
+        with self._warming, contextlib.ExitStack() as held:
+            with self._lock:
+                count = min(max(least, self._busy + len(self._idle)), self._limit)
+            for _ in range(count):
+                lane = self.take()
+                held.callback(self.give_back, lane)
+                lane.warm_up(calls, new_record)
+
+    def close(self, *, wait: bool = True) -> bool:
+        """Waits for the calls in flight. Without `wait`, it stays open if there are any."""
         with self._lock:
+            if self._busy and not wait:
+                return False
             self._closed = True
             self._changed.notify_all()
             while self._busy:
@@ -171,6 +234,7 @@ class LanePool:
             del self._make
         for lane in lanes:
             lane.close()
+        return True
 
     def _sleep(self) -> None:
         self._waiting += 1

@@ -34,10 +34,11 @@ class Record:
     off_gpu: str  # why the whole call ran on the host, if it did
     detours: dict[str, str]  # per block that ran its twin: why
     taken: dict[str, int]  # per If: the branch
+    may_capture: bool = False  # only in a warm-up
 
     def placements(self, blocks: list[Block], host: str) -> Iterator[Placement]:
         for block in blocks:
-            reason = "" if block.device == "cpu" else self.off_gpu or self.detours.get(block.id, "")
+            reason = "" if block.device == "cpu" else self.detours.get(block.id, self.off_gpu)
             on_host = "cpu" if block.branches or block.device != "cpu" else host
             yield Placement(
                 block.id,
@@ -50,13 +51,17 @@ class Record:
 
 
 class Warner:
-    """Warns once per subject."""
+    """Warns once per subject, or every time if the caller has made the warning an error."""
 
     def __init__(self, *, silent: bool = False) -> None:
         self._silent = silent
-        self._said: set[str] = set()
+        self._said: dict[str, object] = {}
 
     def __call__(self, subject: str, words: str) -> None:
-        if subject not in self._said and not self._silent:
-            self._said.add(subject)
-            warnings.warn(words, PartitionerWarning, stacklevel=2)
+        turn = object()  # of several threads, one sets it
+        if not self._silent and self._said.setdefault(subject, turn) is turn:
+            try:
+                warnings.warn(words, PartitionerWarning, stacklevel=2)
+            except PartitionerWarning:
+                del self._said[subject]
+                raise

@@ -15,9 +15,10 @@ import numpy as np
 
 from partitioner.bundle.format import Block, Plan
 from partitioner.errors import BundleError
-from partitioner.kernels.memory import Buffer, Memory
+from partitioner.kernels.memory import Buffer, Memory, Store
 from partitioner.kernels.operators import make_operator
 from partitioner.model.kinds import numpy_type, parse_type
+from partitioner.runtime.failures import Detour
 from partitioner.runtime.gpu_ops import Download, EngineOp, KernelOp, Op, Twins, Upload
 from partitioner.runtime.gpu_steps import Export, Import, Segment, Wait
 from partitioner.runtime.host_steps import IfStep, OrtStep, PinnedOrtStep, Step
@@ -31,6 +32,7 @@ class Gpu:
     code: GpuCode
     memory: Memory
     use_graphs: bool
+    engines: list[EngineOp] = field(default_factory=list)  # each owns a context
 
 
 @dataclass
@@ -56,10 +58,11 @@ class _Position:
 
 
 class Compiler:
-    """Without a GPU, every block runs its ONNX model."""
+    """Without a GPU, every block runs its ONNX model. So does one whose engine has failed."""
 
     def __init__(self, plan: Plan, models: HostModels, gpu: Gpu | None, warn: Warner) -> None:
         self._plan, self._models, self._gpu, self._twins = plan, models, gpu, Twins(models, warn)
+        self._failed = set() if gpu is None else set(gpu.code.failures.reasons)
         self._slots: dict[str, Slot] = {}
         self._segments: list[Segment] = []
         self._at = _Position()
@@ -112,7 +115,7 @@ class Compiler:
         return self._slots[name]
 
     def _runs_on_gpu(self, block: Block) -> bool:
-        return self._gpu is not None and block.device != "cpu"
+        return self._gpu is not None and block.device != "cpu" and block.id not in self._failed
 
     def _blocks(self, blocks: list[Block], results: list[str]) -> None:
         host_reads, gpu_reads = set(results), set()
@@ -163,6 +166,8 @@ class Compiler:
         else:
             step = OrtStep(block, model, inputs, outputs)
         self._last_reader.update(dict.fromkeys(inputs, step))
+        if self._gpu is not None and block.id in self._failed:
+            self._host_step(Detour(block, self._gpu.code.failures, self._twins.warn))
         self._host_step(step)
 
     def _if_block(self, block: Block) -> None:
@@ -207,7 +212,8 @@ class Compiler:
                     f"the engine of block {block.id} does not match the plan; build the bundle "
                     "again"
                 )
-            op = EngineOp(memory, block, inputs, outputs, engine, self._twins)
+            op = EngineOp(memory, block, inputs, outputs, engine, self._twins, code.failures)
+            self._gpu.engines.append(op)
             self._need_on_host([slot.name for slot in op.valued])
         else:
             assert code.kernels is not None
@@ -225,8 +231,9 @@ class Compiler:
         assert self._gpu is not None
         at = self._at
         if at.open is None or alone:
+            graphs = self._gpu.use_graphs and not alone
             at.open = at.latest = Segment(
-                self._memory, len(self._segments), self._gpu.use_graphs and not alone
+                self._memory, len(self._segments), graphs, self._twins.warn
             )
             self._segments.append(at.open)
             at.steps.append(at.open)
@@ -267,19 +274,19 @@ class Compiler:
         """Work on one stream runs in order, so a buffer is free once its last reader is queued."""
         ops = [op for segment in self._segments for op in segment.ops]
         last = {slot: op for op in ops for slot in (*op.reads, *op.writes)}
-        planned: dict[Buffer, int] = {}
-        free: list[Buffer] = []
-        placed: set[Slot] = set()
+        planned: dict[Store, int] = {}
+        free: list[Store] = []
+        placed: dict[Slot, Store] = {}
         for op in ops:
             for slot in (slot for slot in op.writes if slot not in placed):
-                placed.add(slot)
                 size = self._plan.tensors[slot.name].bytes
                 if free:
-                    slot.buffer = min(free, key=lambda buffer: abs(planned[buffer] - size))
-                    free.remove(slot.buffer)
+                    store = min(free, key=lambda other: abs(planned[other] - size))
+                    free.remove(store)
                 else:
-                    slot.buffer = self._memory.buffer()
-                planned[slot.buffer] = max(planned.get(slot.buffer, 0), size)
+                    store = self._memory.store()
+                placed[slot], slot.buffer = store, Buffer(store)
+                planned[store] = max(planned.get(store, 0), size)
             free += [
-                slot.buffer for slot in dict.fromkeys((*op.reads, *op.writes)) if last[slot] is op
+                placed[slot] for slot in dict.fromkeys((*op.reads, *op.writes)) if last[slot] is op
             ]

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from partitioner.bundle.cache import Cache
 from partitioner.bundle.format import Plan, all_blocks
 from partitioner.bundle.reader import Bundle
+from partitioner.engines.runner import UnsupportedGpu
 from partitioner.errors import DeviceError, FeedError, OptionError
-from partitioner.kernels.device import open_device
+from partitioner.kernels.device import death_of, open_device
 from partitioner.model.signature import FeedChecker, Port, on_gpu, unknown_name
 from partitioner.planning.options import PathLike, libraries
 from partitioner.planning.ranges import InputRange
@@ -23,15 +24,16 @@ from partitioner.runtime.lanes import Call, GpuLane, HostLane, LanePool
 from partitioner.runtime.record import Placement, Record, Span, Warner
 from partitioner.runtime.resources import GpuCode, HostModels
 
-_WARM_UP_RUNS = 5  # enough for buffers to settle and graphs to be captured
+_T = TypeVar("_T")
 
 
 class InferenceSession:
     """A loaded bundle. It may be called from many threads, and never builds an engine.
 
     With `device="auto"`, whatever keeps the GPU from being used warns once, and the twins run
-    on the CPU instead. With `device="cuda"` it raises `DeviceError`. With either, a block whose
-    inputs lie outside its ranges runs its twin, with one warning.
+    on the CPU instead; an engine that fails costs only its own block. With `device="cuda"` both
+    raise `DeviceError`. With either, a block whose inputs lie outside its ranges runs its twin,
+    with one warning.
     """
 
     def __init__(
@@ -59,8 +61,7 @@ class InferenceSession:
             ("max_concurrency", max_concurrency, 1),
             ("threads", threads, 0),
         ):
-            if not isinstance(value, int) or value < least:
-                raise OptionError(f"{name} is {value!r}; give a whole number from {least} up")
+            _whole_number(name, value, least)
         opened = Bundle(bundle)
         plan = self._plan = opened.plan
         self._strict, self._warn, self._latest = device == "cuda", Warner(), threading.local()
@@ -73,6 +74,7 @@ class InferenceSession:
         self._gpu: LanePool | None = None
         self._code: GpuCode | None = None
         self._off_gpu = 'device="cpu" was asked for'
+        self._loss: tuple[type[DeviceError], str] | None = None  # of the GPU, for good
         if fallback_provider == "cuda":
             try:
                 models.use_cuda(device_id)
@@ -98,8 +100,16 @@ class InferenceSession:
                 self._give_up("gpu", error, "every block runs on the CPU")
         if self._gpu is None:
             self._host.give_back(self._host.take())
-        self._close = weakref.finalize(self, _close, self._host, self._gpu, self._code)
-        self._close.atexit = False  # a call on a daemon thread must not keep the process alive
+        # At exit too, since the interpreter would destroy TensorRT's objects in no fixed order.
+        # It does not wait: a call on a daemon thread must not keep the process alive.
+        self._close = weakref.finalize(self, _close, self._host, self._gpu, self._code, wait=False)
+        self._close.atexit = self._gpu is not None
+        if self._code is not None:
+            try:
+                self._code.failures.warn_of_all(self._warn)
+            except BaseException:
+                self.close()
+                raise
 
     def __enter__(self) -> Self:
         return self
@@ -113,8 +123,8 @@ class InferenceSession:
 
     @property
     def device(self) -> str:
-        """`cuda` if the GPU blocks are loaded on a GPU, else `cpu`."""
-        return "cpu" if self._gpu is None else "cuda"
+        """`cuda` while any GPU block can still run on a GPU, else `cpu`."""
+        return "cpu" if self._code is None or self._code.failures.total or self._loss else "cuda"
 
     def get_inputs(self) -> list[Port]:
         return list(self._plan.signature.inputs)
@@ -143,7 +153,9 @@ class InferenceSession:
                     raise FeedError(unknown_name("output", name, self._output_names))
         if output_device != "cpu":
             _choice("output_device", output_device, ("cpu", "cuda"))
-        results = self._call(input_feed, None, output_device == "cuda")
+        results = self._dispatch(
+            self._run_on, self._read(input_feed, None, output_device == "cuda")
+        )
         return [results[name] for name in names]
 
     def placements(self) -> list[Placement]:
@@ -156,26 +168,42 @@ class InferenceSession:
     def profile(self, input_feed: Mapping[str, Any]) -> list[Span]:
         """Run once, waiting for and timing each block and copy. That is slower than `run`."""
         spans: list[Span] = []
-        self._call(input_feed, spans, False)
+        self._dispatch(self._run_on, self._read(input_feed, spans, False))
         return spans
 
-    def warm_up(self, *feeds: Mapping[str, Any]) -> None:
-        """Compile kernels, size buffers and capture graphs, for these feeds or the opt shapes."""
+    def warm_up(
+        self, *feeds: Mapping[str, Any], output_device: str = "cpu", concurrency: int = 1
+    ) -> None:
+        """Compile kernels, size buffers and capture graphs, for these feeds or the opt shapes.
+
+        It prepares for `concurrency` calls at once, or for as many as have been made at once.
+        Nothing else captures. Meanwhile, no other thread may wait for the whole GPU, as
+        `torch.cuda.synchronize()` does.
+        """
+        _choice("output_device", output_device, ("cpu", "cuda"))
+        _whole_number("concurrency", concurrency, 1)
         if not feeds:
             ranges = {
                 name: InputRange(span, [None] * len(span[0]))
                 for name, span in self._plan.input_ranges.items()
             }
             feeds = (synthesise(self._plan.signature, ranges, [], OPT),)
-        for _ in range(1 if self._gpu is None else _WARM_UP_RUNS):
-            for feed in feeds:
-                self.run(None, feed)
-        if self._code is not None:
+        calls = [self._read(feed, None, output_device == "cuda") for feed in feeds]
+
+        def warm(pool: LanePool, call: Call, off_gpu: str) -> None:
+            least = concurrency if pool is self._gpu else 1
+            pool.warm_up(least, calls, partial(self._new_record, off_gpu))
+
+        self._dispatch(warm, max(calls, key=lambda call: len(call.gpu_inputs)))
+        if self._code is not None and not self._loss:
             self._code.save()
 
     def close(self) -> None:
         """Wait for the calls in flight, then free everything."""
-        self._close()
+        if self._close.detach():
+            _close(self._host, self._gpu, self._code, wait=True)
+            if self._code is not None:
+                self._code.warn_of_background_errors(self._warn)
 
     def _open_gpu(
         self,
@@ -188,63 +216,83 @@ class InferenceSession:
         graphs: bool,
         limit: int,
     ) -> None:
-        code = GpuCode(bundle, open_device(index, backend), plugins, cache)
+        code = GpuCode(bundle, open_device(index, backend), plugins, cache, strict=self._strict)
         pool = LanePool(partial(GpuLane, bundle.plan, models, self._warn, code, graphs), limit)
         try:
             pool.give_back(pool.take())
+            if code.failures.total:
+                raise DeviceError(next(iter(code.failures.reasons.values())))
         except BaseException:
+            pool.close()
             code.close()
             raise
         self._gpu, self._code = pool, code
 
     def _give_up(self, subject: str, error: DeviceError, consequence: str) -> None:
         if self._strict:
-            raise DeviceError(f'{error}; with device "auto", {consequence} instead') from error
+            raise type(error)(f'{error}; with device "auto", {consequence} instead') from error
         self._warn(subject, f"{consequence}: {error}")
 
-    def _call(
-        self, given: Mapping[str, Any], spans: list[Span] | None, gpu_outputs: bool
-    ) -> dict[str, Any]:
+    def _read(self, given: Mapping[str, Any], spans: list[Span] | None, gpu_outputs: bool) -> Call:
         feed = self._check(given)
         gpu_inputs = [
             n for n, value in feed.items() if type(value) is not np.ndarray and on_gpu(value)
         ]
-        call = Call(feed, spans, tuple(gpu_inputs), gpu_outputs)
-        off_gpu = self._off_gpu
-        if self._gpu is not None:
-            try:
-                return self._on(self._gpu, "", call)
-            except DeviceError as error:
-                if gpu_inputs or gpu_outputs:
-                    raise
-                off_gpu = str(error)
-                self._give_up("call", error, "a call that the GPU fails runs on the CPU")
-        elif gpu_inputs or gpu_outputs:
-            raise DeviceError(
-                "this session runs on the CPU, so it has no use for device arrays; open it with "
-                'device="cuda"'
-            )
-        return self._on(self._host, off_gpu, call)
+        return Call(feed, spans, tuple(gpu_inputs), gpu_outputs)
 
-    def _on(self, pool: LanePool, off_gpu: str, call: Call) -> dict[str, Any]:
-        record = self._latest.record = Record(off_gpu, {}, {})
-        lane = pool.take()
-        kept: HostLane | None = lane
+    def _dispatch(self, work: Callable[[LanePool, Call, str], _T], call: Call) -> _T:
+        """Do the work on the GPU's lanes, or failing that on the host's, with the reason."""
+        gpu, code, needs_gpu = self._gpu, self._code, call.gpu_inputs or call.gpu_outputs
+        if gpu is None or code is None:
+            if needs_gpu:
+                raise DeviceError(
+                    "this session runs on the CPU, so it has no use for device arrays; open it "
+                    'with device="cuda"'
+                )
+            return work(self._host, call, self._off_gpu)
+        if code.failures.total and not needs_gpu:
+            code.failures.warn_of_all(self._warn)
+            return work(self._host, call, "every engine has failed")
+        if self._loss is None:
+            try:
+                return work(gpu, call, "")
+            except DeviceError as error:
+                if loss := error if isinstance(error, UnsupportedGpu) else death_of(code.device):
+                    self._loss = type(loss), str(loss)  # not the error, which holds this frame
+                elif needs_gpu:
+                    raise
+                else:
+                    self._give_up("call", error, "a call that the GPU fails runs on the CPU")
+                    return work(self._host, call, str(error))
+        kind, reason = self._loss
+        if needs_gpu:
+            raise kind(reason)
+        self._give_up("gpu", kind(reason), "every block runs on the CPU")
+        return work(self._host, call, reason)
+
+    def _run_on(self, pool: LanePool, call: Call, off_gpu: str) -> dict[str, Any]:
+        record, lane = self._new_record(off_gpu), pool.take()
         try:
             return lane.run(call, record)
-        except DeviceError:
-            kept = None  # its state is unknown, and its memory may be what the GPU lacks
-            lane.close()
-            raise
         finally:
-            pool.give_back(kept)
+            pool.give_back(lane)
+
+    def _new_record(self, off_gpu: str) -> Record:
+        record = self._latest.record = Record(off_gpu, {}, {})
+        if off_gpu and self._code is not None:
+            record.detours.update(self._code.failures.reasons)
+        return record
 
 
-def _close(host: LanePool, gpu: LanePool | None, code: GpuCode | None) -> None:
-    if gpu is not None and code is not None:
-        gpu.close()
+def _close(host: LanePool, gpu: LanePool | None, code: GpuCode | None, *, wait: bool) -> None:
+    if gpu is not None and code is not None and gpu.close(wait=wait):
         code.close()
-    host.close()
+    host.close(wait=wait)
+
+
+def _whole_number(name: str, value: int, least: int) -> None:
+    if not isinstance(value, int) or value < least:
+        raise OptionError(f"{name} is {value!r}; give a whole number from {least} up")
 
 
 def _choice(name: str, value: str, allowed: tuple[str, ...]) -> None:

@@ -16,7 +16,7 @@ class Slot:
 
     __slots__ = ("buffer", "dtype", "host", "name", "pinned", "shape", "view")
 
-    buffer: Buffer  # on the GPU, and shared with tensors whose lifetimes do not overlap
+    buffer: Buffer  # on the GPU; tensors whose lifetimes do not overlap share its store
     pinned: Buffer
 
     def __init__(self, name: str, dtype: np.dtype[Any]) -> None:
