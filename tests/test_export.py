@@ -160,6 +160,57 @@ def test_the_triton_configuration_keeps_names_as_text(build, cli, tmp_path):
     ]
 
 
+def serve(folder, monkeypatch, kind, max_batch_size, log=print):
+    backend = SimpleNamespace(
+        Logger=SimpleNamespace(log_info=print, log_warn=log),
+        get_input_tensor_by_name=lambda request, name: SimpleNamespace(as_numpy=lambda: request),
+        Tensor=lambda name, array: array.tolist(),
+        InferenceResponse=lambda output_tensors, error=None: error or output_tensors[0],
+        TritonError=lambda words: "error",
+    )
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", backend)
+    served = runpy.run_path(folder / "m/1/model.py")["TritonPythonModel"]()
+    instance = {
+        "model_instance_kind": kind,
+        "model_instance_device_id": "0",
+        "model_instance_name": "m_0",
+    }
+    served.initialize({"model_config": json.dumps({"max_batch_size": max_batch_size}), **instance})
+    return served
+
+
+@pytest.mark.parametrize(("largest", "warm"), [(0, [4]), (12, [2, 3, 4, 5, 6, 7, 12])])
+def test_a_triton_instance_on_a_gpu_starts_with_its_graphs(
+    build, cli, gpu, tmp_path, monkeypatch, largest, warm
+):
+    bundle, _ = build(
+        model("(float[N, 2] x) => (float[N, 2] y) { y = Abs(x) }"), dims={"N": "2:4:16"}
+    )
+    gpu.tensorrt.learn(bundle)
+    cli("export", bundle, "--format=triton", "-o", tmp_path, "--name=m")
+    served, replayed = serve(tmp_path, monkeypatch, "GPU", largest), []
+    for rows in range(2, 13):
+        gpu.counts.clear()
+        assert served.execute([-np.ones((rows, 2), "f")]) == [[[1, 1]] * rows]
+        replayed += [rows] * gpu.counts["launch_graph"]
+    served.finalize()
+    assert replayed == warm
+
+
+def test_a_triton_instance_loads_though_its_model_fails_on_generated_inputs(
+    build, cli, gpu, tmp_path, monkeypatch
+):
+    text = "(int64[2] i) => (float[2] y) { g = Gather(table, i) y = Abs(g) }"
+    bundle, _ = build(model(text, table=f32([-5])), exclude_op="Gather", samples=[{"i": [0, 0]}])
+    gpu.tensorrt.learn(bundle)
+    cli("export", bundle, "--format=triton", "-o", tmp_path, "--name=m")
+    said = []
+    served = serve(tmp_path, monkeypatch, "GPU", 0, said.append)
+    assert served.execute([i64([0, 0])]) == [[5, 5]]
+    served.finalize()
+    assert ["no CUDA graphs" in words for words in said] == [True]
+
+
 def test_the_triton_model_batches_requests_and_lets_a_bad_one_fail_alone(
     build, cli, tmp_path, monkeypatch
 ):
@@ -174,21 +225,7 @@ def test_the_triton_model_batches_requests_and_lets_a_bad_one_fail_alone(
         "--name=m",
         "--max-batch-size=8",
     )
-    backend = SimpleNamespace(
-        Logger=SimpleNamespace(log_info=print),
-        get_input_tensor_by_name=lambda request, name: SimpleNamespace(as_numpy=lambda: request),
-        Tensor=lambda name, array: array.tolist(),
-        InferenceResponse=lambda output_tensors, error=None: error or output_tensors[0],
-        TritonError=lambda words: "error",
-    )
-    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", backend)
-    served = runpy.run_path(tmp_path / "m/1/model.py")["TritonPythonModel"]()
-    instance = {
-        "model_instance_kind": "CPU",
-        "model_instance_device_id": "0",
-        "model_instance_name": "m_0",
-    }
-    served.initialize({"model_config": json.dumps({"max_batch_size": 8}), **instance})
+    served = serve(tmp_path, monkeypatch, "CPU", 8)
     assert served.execute([i64([[0], [2]]), i64([[1]])]) == [[[5], [7]], [[6]]]
     assert served.execute([i64([[0]]), np.array([[9]])]) == [[[5]], "error"]
     served.finalize()

@@ -14,6 +14,8 @@ import triton_python_backend_utils as triton
 
 import partitioner
 
+_WARM_BATCHES = 7  # and the largest; each costs an execution context per engine
+
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
@@ -21,7 +23,8 @@ class TritonPythonModel:
         parameters = {
             name: entry["string_value"] for name, entry in config.get("parameters", {}).items()
         }
-        self._batched = int(config.get("max_batch_size", 0)) > 0
+        largest_batch = int(config.get("max_batch_size", 0))
+        self._batched = largest_batch > 0
         # An instance that was given a GPU fails to load, rather than quietly running on the CPU.
         self._session = partitioner.InferenceSession(
             Path(__file__).with_name("bundle"),
@@ -31,6 +34,8 @@ class TritonPythonModel:
             custom_op_libraries=parameters.get("custom_op_libraries", "").split(),
             plugin_libraries=parameters.get("plugin_libraries", "").split(),
         )
+        if self._session.device == "cuda":
+            self._warm_up(largest_batch)
         triton.Logger.log_info(
             f"partitioner: {arguments['model_instance_name']} runs on {self._session.device}"
         )
@@ -45,6 +50,22 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._session.close()
+
+    def _warm_up(self, largest_batch: int) -> None:
+        """Capture CUDA graphs at the opt shapes, and with batching for the usual batch sizes."""
+        sizes = [n for n in range(1, largest_batch + 1) if n <= _WARM_BATCHES or n == largest_batch]
+        ranges, ports = self._session.plan.input_ranges, self._session.get_inputs()
+        feeds = [
+            {p.name: np.ones([size, *ranges[p.name][1][1:]], p.dtype) for p in ports}
+            for size in sizes
+            if all(p.name in ranges and ranges[p.name][0][0] <= size for p in ports)
+        ]
+        try:
+            self._session.warm_up(*feeds)
+        except (partitioner.FeedError, partitioner.OptionError) as error:
+            triton.Logger.log_warn(
+                f"partitioner: no CUDA graphs, since generated inputs do not suit: {error}"
+            )
 
     def _alone(self, request: Any) -> Any:
         try:
