@@ -1,6 +1,8 @@
 """The `gpu` tests and a suite of generated models, into one file: python -m bench.gpu_suite OUT.json
 
 It needs no network, and stops within eight minutes: each part runs in a process with a time limit.
+The exit status is 0 if all passed, 1 if anything failed, and 3 if TensorRT refuses this GPU and all
+that needs no engine passed.
 """
 
 import json
@@ -13,11 +15,14 @@ from pathlib import Path
 import numpy as np
 
 import partitioner
-from partitioner.measure.generated import Case, Text, detector
+from partitioner.engines.runner import UnsupportedGpu
+from partitioner.measure.generated import Case, Text, detector, negation
 from partitioner.measure.harness import benchmark
 from partitioner.measure.results import to_json
 
 TEST_SECONDS, TOTAL_SECONDS = 220, 465
+TIMED_SECONDS = 1
+EXIT_STATUS = {"passed": 0, "failed": 1, "refused": 3}
 
 
 def convolutions():
@@ -52,7 +57,25 @@ def interrupted():
     )
 
 
+def regions(channels=64, count=256):
+    """With --kernels it has no engine, so it runs on a GPU that TensorRT refuses."""
+    text = Text()
+    text.lines.append("y = RoiAlign<output_height=7, output_width=7>(features, boxes, images)")
+    corners = text.random.random((count, 2), np.float32) * 40
+    return Case(
+        text.model(
+            f"(float[1, {channels}, 64, 64] features, float[{count}, 4] boxes, int64[{count}] images) => (float[{count}, {channels}, 7, 7] y)"
+        ),
+        {
+            "features": text.random.random((1, channels, 64, 64), np.float32),
+            "boxes": np.hstack([corners, corners + 20]),
+            "images": np.zeros(count, np.int64),
+        },
+    )
+
+
 SUITE = {
+    "regions with kernels": (regions, {"kernels": True, "strategy": "fewest", "tensorrt": "rtx"}),
     "convolutions": (convolutions, {}),
     "detector": (detector, {}),
     "detector with kernels": (detector, {"kernels": True}),
@@ -61,15 +84,35 @@ SUITE = {
 }
 
 
-def measure(name):
+def refusal():
+    """TensorRT's words if it runs no engine on this GPU, else nothing. Other trouble raises."""
+    case = negation(4)
+    with tempfile.TemporaryDirectory() as folder:
+        bundle = Path(folder, "bundle")
+        try:
+            plan = partitioner.build(case.model, bundle, strategy="fewest")
+            if not plan.summary.engines:
+                raise partitioner.DeviceError(f"no engine was built: {plan.fallbacks[0].detail}")
+            with partitioner.InferenceSession(bundle, "cuda") as session:
+                session.run(None, case.feed)
+        except UnsupportedGpu as error:
+            return str(error).partition("; with device")[0]  # without the session's own remedy
+    return ""
+
+
+def measure(name, refused):
+    """On a GPU that TensorRT has `refused`, the rivals and the bundle's twins are still timed."""
     make, options = SUITE[name]
     case = make()
     with tempfile.TemporaryDirectory() as folder:
         bundle = Path(folder, "bundle")
-        plan = partitioner.build(
-            case.model, bundle, shapes=case.shapes, samples=[case.feed], **options
-        )
-        results = json.loads(to_json(benchmark(bundle, case.feed, case.model, seconds=1)))
+        try:
+            plan = partitioner.build(
+                case.model, bundle, shapes=case.shapes, samples=[case.feed], **options
+            )
+        except UnsupportedGpu as error:
+            return {"outcome": "refused", "notes": [str(error)]}
+        results = json.loads(to_json(benchmark(bundle, case.feed, case.model, TIMED_SECONDS)))
     medians = {
         c["name"]: c["latency_ms"]["median"] for c in results["contenders"] if c["status"] == "ok"
     }
@@ -78,7 +121,9 @@ def measure(name):
         if "bundle" in medians
         else None
     )
+    excused = refused and plan.summary.engines
     return {
+        "outcome": "passed" if "bundle" in medians else "refused" if excused else "failed",
         "summary": plan.to_dict()["summary"],
         "notes": plan.notes,
         "speed_up_over": ratios,
@@ -103,22 +148,37 @@ def run(arguments, seconds):
     }
 
 
+def apart(call, seconds):
+    """Evaluates a call of this module in a process. Returns its result, or else how that ended."""
+    done = run(["-c", f"import json, bench.gpu_suite as s; print(json.dumps(s.{call}))"], seconds)
+    if done["status"] != 0:
+        return {"outcome": "failed", **done}
+    return json.loads(done["output"].splitlines()[-1])
+
+
+def try_tensorrt():
+    words = refusal()
+    return {"outcome": "refused" if words else "passed", "words": words}
+
+
 def main(target):
     deadline = time.monotonic() + TOTAL_SECONDS
-    results = {"doctor": run(["-m", "partitioner", "doctor"], 40), "models": {}}
-    results["tests"] = run(
+    results = {"outcome": "unfinished", "doctor": run(["-m", "partitioner", "doctor"], 40)}
+    results["tensorrt"] = apart("try_tensorrt()", 40)
+    tests = run(
         ["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "tests/test_gpu.py"], TEST_SECONDS
     )
+    results["tests"] = {"outcome": "passed" if tests["status"] == 0 else "failed", **tests}
+    results["models"], refused = {}, results["tensorrt"]["outcome"] == "refused"
     for name in SUITE:
-        code = f"import json; from bench.gpu_suite import measure; print(json.dumps(measure({name!r})))"
-        done = run(["-c", code], min(90, deadline - time.monotonic()))
-        results["models"][name] = (
-            json.loads(done["output"].splitlines()[-1]) if done["status"] == 0 else done
-        )
         target.write_text(json.dumps(results, indent=1))
-    return results["tests"]["status"] != 0 or any(
-        "status" in found for found in results["models"].values()
-    )
+        seconds = min(90, deadline - time.monotonic())
+        results["models"][name] = apart(f"measure({name!r}, {refused})", seconds)
+    parts = [results["tensorrt"], results["tests"], *results["models"].values()]
+    outcomes = {part["outcome"] for part in parts}
+    results["outcome"] = next(word for word in ("failed", "refused", "passed") if word in outcomes)
+    target.write_text(json.dumps(results, indent=1))
+    return EXIT_STATUS[results["outcome"]]
 
 
 if __name__ == "__main__":
