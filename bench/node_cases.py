@@ -18,7 +18,7 @@ import onnx
 
 import partitioner
 from bench.workers import share_workers
-from partitioner.model.compare import Tolerance, compare
+from partitioner.compare import Tolerance, compare
 from partitioner.model.normalise import simplify, tidy
 from partitioner.model.weights import WeightStore
 from partitioner.planning.ranges import InputRange

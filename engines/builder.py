@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,56 +23,70 @@ TYPE_NAMES = {
 }
 
 
-class _Refused(Exception):
+class Refused(Exception):
     def __init__(self, words: str, node: int = -1) -> None:
         super().__init__(words)
         self.node = node
+
+
+class _Raised(Refused):
+    """TensorRT threw an exception, which may not happen again."""
 
 
 class Builder:
     """One code path for TensorRT-RTX and classic TensorRT: networks are always strongly typed."""
 
     def __init__(self, trt: Any, toolchain: flavour.Toolchain) -> None:
-        self._trt, self._toolchain = trt, toolchain
+        self.trt, self._toolchain = trt, toolchain
         self._logger = flavour.logger(trt)
         self._builder = trt.Builder(self._logger)
 
-    def __call__(self, request: Request, folder: Path, target: Path | None) -> Reply:
+    def answer(self, request: Request, folder: Path, target: Path | None) -> Reply:
         """`folder` holds the weights. The engine is written to `target`, if there is one."""
-        trt, started = self._trt, time.perf_counter()
+        started = time.perf_counter()
+        try:
+            network, _parser = self.parse(request, folder)
+            inputs = [network.get_input(index) for index in range(network.num_inputs)]
+            _compare(request, inputs, [network.get_output(i) for i in range(network.num_outputs)])
+            shape_inputs = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
+            capturable = request.build and self._build(request, network, inputs, target)
+        except _Raised as error:
+            return Reply(str(error), transient=True)
+        except Refused as refusal:
+            return Reply(str(refusal), refusal.node, seconds=time.perf_counter() - started)
+        return Reply("", -1, shape_inputs, capturable, seconds=time.perf_counter() - started)
+
+    def parse(self, request: Request, folder: Path) -> tuple[Any, Any]:
+        """The network, and the parser that owns its weights."""
+        trt = self.trt
         self._logger.take()
         network = self._builder.create_network(
             1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         )
         network.name = "block"  # unnamed networks are numbered, which changes the engine's bytes
-        parser = trt.OnnxParser(network, self._logger)  # it owns the weights until the build ends
-        try:
-            if not parser.parse(request.model, str(folder / "model.onnx")):
-                raise self._parser_error(parser)
-            inputs = [network.get_input(index) for index in range(network.num_inputs)]
-            _compare(request, inputs, [network.get_output(i) for i in range(network.num_outputs)])
-            shape_inputs = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
-            capturable = request.build and self._build(request, network, inputs, target)
-        except _Refused as refusal:
-            return Reply(str(refusal), refusal.node, seconds=time.perf_counter() - started)
-        return Reply("", -1, shape_inputs, capturable, seconds=time.perf_counter() - started)
+        parser = trt.OnnxParser(network, self._logger)
+        if not _inside_tensorrt(parser.parse, request.model, str(folder / "model.onnx")):
+            raise self._parser_error(parser)
+        return network, parser
 
-    def _parser_error(self, parser: Any) -> _Refused:
+    def _parser_error(self, parser: Any) -> Refused:
         if not parser.num_errors:
-            return _Refused(self._first_error())
+            return Refused(self._first_error())
         error = parser.get_error(0)
         words = _plain(error.desc())
         if words in ("", "false"):
             words = f"TensorRT's parser refuses {error.node_operator()}"
-        return _Refused(words, error.node())
+        return Refused(words, error.node())
 
     def _build(
         self, request: Request, network: Any, inputs: list[Any], target: Path | None
     ) -> bool:
         """Returns whether the engine can be captured in a CUDA graph."""
-        trt, config = self._trt, self._builder.create_builder_config()
+        trt, config = self.trt, self._builder.create_builder_config()
         if not request.tf32:
             config.clear_flag(trt.BuilderFlag.TF32)
+        if request.strict_nans:
+            config.set_flag(trt.BuilderFlag.STRICT_NANS)
         rtx = self._toolchain.flavour == "rtx"
         if rtx and self._toolchain.target != flavour.PORTABLE:
             config.num_compute_capabilities = 1
@@ -85,14 +101,15 @@ class Builder:
             config.add_optimization_profile(profile)
         if rtx:
             config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
-        engine, capturable = self._builder.build_serialized_network(network, config), True
+        serialize = partial(_inside_tensorrt, self._builder.build_serialized_network)
+        engine, capturable = serialize(network, config), True
         words = self._first_error()
         if engine is None and rtx and "alloc" in words.lower():
             config.clear_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
-            engine, capturable = self._builder.build_serialized_network(network, config), False
+            engine, capturable = serialize(network, config), False
             words = self._first_error()
         if engine is None:
-            raise _Refused(words)
+            raise Refused(words)
         if target is not None:
             with target.open("wb") as file:
                 file.write(engine)
@@ -104,33 +121,39 @@ class Builder:
         return _plain(errors[0]) if errors else "TensorRT failed and gave no reason"
 
 
+def _inside_tensorrt(call: Callable[..., Any], *arguments: Any) -> Any:
+    """The bindings turn C++ exceptions into these. Any other is a fault in how we call them."""
+    try:
+        return call(*arguments)
+    except (RuntimeError, ValueError, IndexError, MemoryError) as error:
+        raise _Raised(f"TensorRT raised {type(error).__name__}: {error}") from error
+
+
 def _compare(request: Request, inputs: list[Any], outputs: list[Any]) -> None:
     """The parser changes types and shapes without a word, so check the network against the twin."""
     names = [tensor.name for tensor in (*inputs, *outputs)]
     if sorted(names) != sorted([*request.shapes, *(output.name for output in request.outputs)]):
-        raise _Refused(f"TensorRT's network has other inputs and outputs than the model: {names}")
+        raise Refused(f"TensorRT's network has other inputs and outputs than the model: {names}")
     for tensor in inputs:
         if len(tensor.shape) != len(request.shapes[tensor.name][0]):
-            raise _Refused(f"TensorRT gives the input {tensor.name} another rank")
+            raise Refused(f"TensorRT gives the input {tensor.name} another rank")
         if tensor.is_shape_tensor and tensor.dtype.name not in ("INT32", "INT64"):
-            raise _Refused(
+            raise Refused(
                 f"{tensor.name} decides a size, and only integers can do so from outside an engine"
             )
         if tensor.is_shape_tensor and (
             tensor.name not in request.values or -1 in tuple(tensor.shape)
         ):
-            raise _Refused(f"{tensor.name} decides a size, and no range is known for its values")
+            raise Refused(f"{tensor.name} decides a size, and no range is known for its values")
     by_name = {tensor.name: tensor for tensor in outputs}
     for wanted in request.outputs:
         tensor = by_name[wanted.name]
         if (dtype := TYPE_NAMES.get(tensor.dtype.name, tensor.dtype.name)) != wanted.dtype:
-            raise _Refused(
-                f"TensorRT makes {wanted.name} {dtype}, and ONNX makes it {wanted.dtype}"
-            )
+            raise Refused(f"TensorRT makes {wanted.name} {dtype}, and ONNX makes it {wanted.dtype}")
         try:
             shape = list(tensor.shape)
         except ValueError:
-            raise _Refused(f"TensorRT cannot work out the rank of {wanted.name}") from None
+            raise Refused(f"TensorRT cannot work out the rank of {wanted.name}") from None
         if wanted.shape is not None and (
             len(shape) != len(wanted.shape)
             or any(
@@ -139,7 +162,7 @@ def _compare(request: Request, inputs: list[Any], outputs: list[Any]) -> None:
                 if size is not None
             )
         ):
-            raise _Refused(
+            raise Refused(
                 f"TensorRT gives {wanted.name} the shape {shape}, and ONNX gives it {wanted.shape}"
             )
 

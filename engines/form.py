@@ -22,6 +22,9 @@ class Form:
     def restore(self, message: str) -> str:
         return _ALIAS.sub(lambda match: self.originals.get(match[0], match[0]), message)
 
+    def node_name(self, index: int) -> str:
+        return self.originals[f"node_{index}"]
+
     def nodes_named_in(self, message: str) -> list[str]:
         aliases = [alias for alias in _ALIAS.findall(message) if alias.startswith("node")]
         return list(dict.fromkeys(self.originals[a] for a in aliases if a in self.originals))
@@ -35,6 +38,7 @@ def engine_form(
     *,
     build: bool = True,
     tf32: bool = True,
+    strict_nans: bool = False,
     keep_edge_names: bool = False,
 ) -> Form:
     """`twin` is left as it is. Its names must be unique across scopes."""
@@ -67,6 +71,7 @@ def engine_form(
         expected,
         build,
         tf32,
+        strict_nans,
     )
     return Form(request, originals)
 

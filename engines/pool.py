@@ -15,14 +15,14 @@ from typing import Self
 
 import psutil
 
-from partitioner.engines.request import Reply, Request
-from partitioner.engines.worker import Answer, Job, Setup, receive, send
-from partitioner.errors import DeviceError
+from partitioner.engines.worker import Answer, Build, Job, Setup, receive, send
+from partitioner.errors import DeviceError, InternalError
 
 START = "from partitioner.engines.worker import serve; serve()"
 
 _START_SECONDS = 300
 _PARSE_SECONDS = 120
+_DYING_SECONDS = 2
 _BASE_BYTES = 400 << 20
 _COPIES_OF_WEIGHTS = 4  # what a build holds at its peak
 
@@ -51,17 +51,18 @@ class Pool:
         with self._worker(0) as worker:
             return worker.greeting()
 
-    def ask(self, request: Request, folder: Path, target: Path | None, weight_bytes: int) -> Reply:
-        job = Job(request, str(folder), None if target is None else str(target))
-        seconds = self._seconds if request.build else min(self._seconds, _PARSE_SECONDS)
+    def ask(self, job: Job, weight_bytes: int) -> Answer:
+        """After a crash or a timeout, the answer holds only a `problem`."""
+        only_parses = isinstance(job, Build) and not job.request.build
+        seconds = min(self._seconds, _PARSE_SECONDS) if only_parses else self._seconds
         with self._worker(_BASE_BYTES + _COPIES_OF_WEIGHTS * weight_bytes) as worker:
             worker.greeting()
             answer = worker.exchange(job, seconds)
         if self._closed:
             raise DeviceError("the build was stopped")
         if answer.errno:
-            raise OSError(answer.errno, answer.problem, job.target)
-        return answer.reply or Reply(answer.problem, transient=True)
+            raise OSError(answer.errno, answer.problem, getattr(job, "target", job.folder))
+        return answer
 
     def close(self) -> None:
         with self._changed:
@@ -141,19 +142,25 @@ class _Worker:
         try:
             if job is not None:
                 send(self._requests, job)
-            answer = receive(self._answers, Answer)
+            answer: Answer | None = receive(self._answers, Answer)
         except (BrokenPipeError, ValueError):
             answer = None
         finally:
             timer.cancel()
+        if answer is not None and answer.fault:
+            raise InternalError(f"the worker failed in the partitioner's own code:\n{answer.fault}")
         if answer is not None and not expired.is_set():
             return answer
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_DYING_SECONDS)  # or our own signal would be taken for the cause
         self.stop()
+        subject = "TensorRT" if job is None or isinstance(job, Build) else "the check"
         if expired.is_set():
-            return Answer(problem=f"TensorRT did not finish in {seconds:g} s (see --build-timeout)")
+            words = f"{subject} did not finish in {seconds:g} s (see --build-timeout)"
+            return Answer(problem=words)
         code = self.process.returncode
         how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return Answer(problem=f"TensorRT crashed ({how})")
+        return Answer(problem=f"{subject} crashed ({how})")
 
     def stop(self) -> None:
         self.process.kill()

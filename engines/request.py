@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 Range = tuple[list[int], list[int], list[int]]  # min, opt, max
 
@@ -33,6 +37,7 @@ class Request(msgspec.Struct, frozen=True):
     outputs: list[Expected]
     build: bool  # False only parses
     tf32: bool = True
+    strict_nans: bool = False  # the builder may not simplify `x - x` or `0 * x`
 
 
 class Reply(msgspec.Struct, frozen=True):
@@ -42,3 +47,32 @@ class Reply(msgspec.Struct, frozen=True):
     capturable: bool = False  # it allocates nothing while it runs, so a CUDA graph can hold it
     transient: bool = False  # a crash or a timeout, which must not be remembered
     seconds: float = 0
+
+
+class Packed(msgspec.Struct, frozen=True):
+    """An array on its way to or from the worker."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> Packed:
+        return cls(array.dtype.name, array.shape, array.tobytes())
+
+    def array(self) -> NDArray[Any]:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+
+class Departure(msgspec.Struct, frozen=True):
+    node: int  # its index in the graph
+    words: str
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """How a network compares with its twin, on one set of inputs."""
+
+    departures: list[Departure] = []  # in the order of the nodes
+    unchecked: str = ""  # why nothing was compared, if so
+    inputs_at_fault: bool = False  # others might allow a comparison
+    transient: bool = False

@@ -7,18 +7,18 @@ import queue
 import struct
 import sys
 import threading
+import traceback
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any
 
 import msgspec
 
 from partitioner.engines import flavour
 from partitioner.engines.builder import Builder
-from partitioner.engines.request import Reply, Request
+from partitioner.engines.network.graph import Rounding, RunFailure, Unevaluable
+from partitioner.engines.request import Finding, Packed, Reply, Request
 from partitioner.errors import DeviceError, PartitionerError
 from partitioner.kernels.device import gpu_info
-
-T = TypeVar("T")
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -26,18 +26,41 @@ class Setup(msgspec.Struct, frozen=True):
     plugins: tuple[str, ...] = ()
 
 
-class Job(msgspec.Struct, frozen=True):
+class _Job(msgspec.Struct, frozen=True, tag=True):
     request: Request
-    folder: str
+    folder: str  # holds the weights
+
+
+class Build(_Job, frozen=True):
     target: str | None
+
+
+class Check(_Job, frozen=True):
+    """Compare the request's network with its twin."""
+
+    inputs: list[Packed]
+    generated: bool
+
+
+class Evaluate(_Job, frozen=True):
+    """Compute the request's network."""
+
+    inputs: list[Packed]
+    rounding: Rounding
+
+
+Job = Build | Check | Evaluate
 
 
 class Answer(msgspec.Struct, frozen=True):
     toolchain: flavour.Toolchain | None = None
     gpu: str = ""  # verdicts depend on it: some plugins load only beside a GPU
     reply: Reply | None = None
-    problem: str = ""  # the work as a whole cannot go on
+    finding: Finding | None = None
+    outputs: list[Packed] | None = None
+    problem: str = ""  # why there is no result
     errno: int = 0
+    fault: str = ""  # the traceback of a bug of ours
 
 
 def send(stream: IO[bytes], message: msgspec.Struct) -> None:
@@ -47,7 +70,7 @@ def send(stream: IO[bytes], message: msgspec.Struct) -> None:
     stream.flush()
 
 
-def receive(stream: IO[bytes], kind: type[T]) -> T | None:
+def receive(stream: IO[bytes], kind: Any) -> Any:
     """None once the other side has gone."""
     if len(header := stream.read(8)) < 8:
         return None
@@ -67,22 +90,39 @@ def serve() -> None:
     except PartitionerError as error:
         send(answers, Answer(problem=str(error)))
         os._exit(1)
+    except Exception:
+        send(answers, Answer(fault=traceback.format_exc()))
+        os._exit(1)
     send(answers, greeting)
     while True:
         job = jobs.get()
         try:
-            answer = Answer(
-                reply=builder(
-                    job.request, Path(job.folder), Path(job.target) if job.target else None
-                )
-            )
+            answer = _answer(builder, job)
         except OSError as error:
             answer = Answer(problem=error.strerror or str(error), errno=error.errno or 5)
-        except (RuntimeError, ValueError, MemoryError) as error:
-            answer = Answer(
-                reply=Reply(f"TensorRT raised {type(error).__name__}: {error}", transient=True)
-            )
+        except MemoryError:
+            answer = Answer(problem="the worker ran out of memory")
+        except Exception:
+            answer = Answer(fault=traceback.format_exc())
         send(answers, answer)
+
+
+def _answer(builder: Builder, job: Job) -> Answer:
+    folder = Path(job.folder)
+    if isinstance(job, Build):
+        target = None if job.target is None else Path(job.target)
+        return Answer(reply=builder.answer(job.request, folder, target))
+
+    from partitioner.engines import check  # a worker that only builds needs no ONNX Runtime
+
+    inputs = [packed.array() for packed in job.inputs]
+    if isinstance(job, Check):
+        return Answer(finding=check.examine(builder, job.request, folder, inputs, job.generated))
+    try:
+        outputs = check.evaluator_of(builder, job.request, folder).run(inputs, job.rounding)
+    except (Unevaluable, RunFailure) as error:
+        return Answer(problem=str(error))
+    return Answer(outputs=[Packed.of(array) for array in outputs])
 
 
 def _listen(jobs: queue.SimpleQueue[Job]) -> None:

@@ -43,12 +43,12 @@ def no_gpu():
 
 @pytest.fixture
 def build(tmp_path):
-    """Builds with `fewest`, and keeps Neg on the CPU as the stand-in for an unsupported operator."""
+    """Builds with `fewest` and no TF32. Neg stays on the CPU, standing in for an unsupported operator."""
     numbers = itertools.count()
 
     def build_bundle(proto, **options):
         bundle = tmp_path / f"model{next(numbers)}.bundle"
-        options = {"strategy": "fewest", **options}
+        options = {"strategy": "fewest", "tf32": False, **options}
         if not isinstance(proto, os.PathLike) and 'op_type: "Neg"' in "".join(
             map(str, proto.graph.node)
         ):
@@ -84,12 +84,12 @@ def sabotage(monkeypatch):
         code = f"""
 import os, time
 from partitioner.engines import builder, request
-real = builder.Builder.__call__
+real = builder.Builder.answer
 def call(self, asked, folder, target):
     if asked.build and {bytes([0x22, len(op), *op.encode()])!r} in asked.model:
         {statement}
     return real(self, asked, folder, target)
-builder.Builder.__call__ = call
+builder.Builder.answer = call
 """
         monkeypatch.setattr(pool, "START", f"exec({code!r}); {pool.START}")
 

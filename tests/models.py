@@ -67,6 +67,7 @@ def check(bundle, proto, *feeds, tolerance=1e-4, in_range=True, **options):
     ):
         for device in ("cpu", "cuda"):
             with partitioner.InferenceSession(bundle, device, **options) as session:
+                session.warm_up(*feeds[::2])
                 results = [session.run(None, feed) for feed in feeds]
             assert_same(results, expected, tolerance)
         assert not gpu.leaks

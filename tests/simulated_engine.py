@@ -1,62 +1,77 @@
-"""What an engine computes on the simulated GPU."""
+"""What an engine computes on the simulated GPU: the network that the real parser made of it."""
 
-import onnx
-import onnxruntime as ort
+import functools
+import threading
 
-# Operators whose output size can depend on the values of an operand other than the first.
-_SIZED = {
-    "ConstantOfShape": 0,
-    "Expand": 1,
-    "If": 0,
-    "Loop": 0,
-    "Range": 0,
-    "Reshape": 1,
-    "Slice": 1,
-    "Tile": 1,
-    "TopK": 1,
+import numpy as np
+import tensorrt_rtx as real
+
+from partitioner.engines import flavour
+from partitioner.engines.builder import Builder
+from partitioner.engines.check import evaluator_of
+from partitioner.engines.form import engine_form
+from partitioner.engines.network.graph import Rounding
+
+# For each layer whose output's size can depend on the values of inputs: which inputs.
+_SIZED_BY = {
+    "CONDITION": [0],
+    "FILL": [0],
+    "LOOP_OUTPUT": [1],
+    "NMS": [0, 1],
+    "NON_ZERO": [0],
+    "RESIZE": [1],
+    "SHUFFLE": [1],
+    "SLICE": [2],
+    "TOPK": [1],
 }
+_PARSING = threading.Lock()
+
+
+@functools.cache
+def _builder():
+    return Builder(real, flavour.Toolchain("rtx", real.__version__, flavour.PORTABLE, ""))
 
 
 class Blueprint:
     """What the simulation knows of one engine."""
 
-    def __init__(self, twin, folder, shapes, values):
+    def __init__(self, twin, folder, shapes, values, tf32):
         """`shapes` and `values` are ranges by the twin's input names."""
-        options = ort.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, 1
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(folder)
-        )
-        self.session = ort.InferenceSession(
-            twin.SerializeToString(), options, ["CPUExecutionProvider"]
-        )
-        graph = twin.graph
-        self.inputs = {f"input_{i}": port.name for i, port in enumerate(graph.input)}
-        self.outputs = [f"output_{i}" for i in range(len(graph.output))]
-        ports = zip([*self.inputs, *self.outputs], [*graph.input, *graph.output], strict=True)
-        self.types = {
-            n: onnx.helper.tensor_dtype_to_np_dtype(p.type.tensor_type.elem_type) for n, p in ports
-        }
-        self.shapes = {name: shapes[own] for name, own in self.inputs.items()}
-        self.values = {name: values[own] for name, own in self.inputs.items() if own in values}
+        request = engine_form(twin, shapes, values).request
+        with _PARSING:
+            self._evaluator = evaluator_of(_builder(), request, folder)
+        network = self._evaluator.network
+        self.inputs = [f"input_{index}" for index in range(len(network.inputs))]
+        self.outputs = [f"output_{index}" for index in range(len(network.outputs))]
+        ports = zip([*self.inputs, *self.outputs], [*network.inputs, *network.outputs], strict=True)
+        self._tensors = dict(ports)
+        self.types = {name: tensor.dtype for name, tensor in self._tensors.items()}
+        self.shapes, self.values, self.tf32 = request.shapes, request.values, tf32
         self.host = set(self.values)
         self.corrupt = lambda outputs: outputs
-        data, sized = {own for name, own in self.inputs.items() if name not in self.values}, set()
-        for node in graph.node:
-            reads = {
-                *node.input,
-                *(i for a in node.attribute for inner in a.g.node for i in inner.input),
-            }
-            if reads & sized or data & set(node.input[_SIZED.get(node.op_type, 99) :]):
-                sized.update(node.output)
-            if reads & (sized if node.op_type in ("Shape", "Size") else data):
-                data.update(node.output)
-        self.by_data = {
-            name
-            for name, port in zip(self.outputs, graph.output, strict=True)
-            if port.name in sized
-        }
+        sized = self._sized_by_data()
+        self.by_data = {name for name in self.outputs if self._tensors[name] in sized}
 
     def run(self, arrays):
-        results = self.session.run(None, {own: arrays[name] for name, own in self.inputs.items()})
+        inputs = [np.array(arrays[name]) for name in self.inputs]
+        results = self._evaluator.run(inputs, Rounding(tf32=self.tf32))
         return dict(zip(self.outputs, self.corrupt(results), strict=True))
+
+    def _sized_by_data(self):
+        """Layers are in no order and loops have back edges, so this repeats until it settles."""
+        data = {self._tensors[name] for name in self.inputs if name not in self.values}
+        sized, conditionals, before = set(), set(), None
+        while before != (before := (len(data), len(sized), len(conditionals))):
+            for layer in self._evaluator.network.layers:
+                sizes = [
+                    layer.inputs[n] for n in _SIZED_BY.get(layer.kind, ()) if n < len(layer.inputs)
+                ]
+                decided = not data.isdisjoint(sizes) or layer.owner in conditionals
+                if decided and layer.kind == "CONDITION":
+                    conditionals.add(layer.owner)
+                if decided or not sized.isdisjoint(layer.reads):
+                    sized.update(tensor for tensor in layer.outputs if -1 in (tensor.shape or ()))
+                    data.update(layer.outputs)
+                elif layer.kind != "SHAPE" and not data.isdisjoint(layer.reads):
+                    data.update(layer.outputs)
+        return sized

@@ -66,13 +66,14 @@ class Library:
 
     def learn(self, bundle):
         """Returns the blueprint of each engine block, by its id."""
-        found, pending = {}, json.loads((Path(bundle) / "plan.json").read_text("utf-8"))["blocks"]
+        plan = json.loads((Path(bundle) / "plan.json").read_text("utf-8"))
+        found, pending, tf32 = {}, plan["blocks"], plan["settings"]["tf32"]
         for block in pending:
             pending += [inner for branch in block["branches"] for inner in branch["blocks"]]
             if block["engine"]:
                 twin = onnx.load(Path(bundle, block["model"]), load_external_data=False)
                 values = {name: block["value_ranges"][name] for name in block["shape_inputs"]}
-                blueprint = Blueprint(twin, Path(bundle, "models"), block["ranges"], values)
+                blueprint = Blueprint(twin, Path(bundle, "models"), block["ranges"], values, tf32)
                 found[block["id"]] = self.add(Path(bundle, block["engine"]).read_bytes(), blueprint)
         return found
 

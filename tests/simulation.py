@@ -103,7 +103,9 @@ def learn_while_building(gpu, monkeypatch):
         if not outcome.reply.error:
             twin = onnx.ModelProto.FromString(request.model)
             values = {name: request.values[name] for name in outcome.reply.shape_inputs}
-            blueprint = Blueprint(twin, service.folder / "models", request.shapes, values)
+            blueprint = Blueprint(
+                twin, service.folder / "models", request.shapes, values, request.tf32
+            )
             gpu.tensorrt.add((service.folder / outcome.engine).read_bytes(), blueprint)
         return outcome
 

@@ -10,7 +10,6 @@ import partitioner
 from partitioner.build.service import Service
 from partitioner.measure import calibration
 from partitioner.measure.verify import verify
-from partitioner.model.compare import compare, tolerance
 from tests.models import check, f32, i64, layout, model, noise
 from tests.simulated_engine import Blueprint
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 import onnx_ir as ir
 
 import partitioner
+from partitioner.build.engines import Built
 from partitioner.build.job import Job
-from partitioner.build.service import Outcome
 from partitioner.bundle import format as plans
 from partitioner.bundle.reader import MODELS
 from partitioner.engines.request import input_name
@@ -19,9 +19,7 @@ from partitioner.planning.coverage import kernel_settings
 from partitioner.planning.partition import Partition
 
 
-def describe(
-    job: Job, partition: Partition, outcomes: Mapping[Block, Outcome] | None
-) -> plans.Plan:
+def describe(job: Job, partition: Partition, outcomes: Mapping[Block, Built] | None) -> plans.Plan:
     """Without outcomes the plan is a dry run, and names no file."""
     model, options, fact = job.model, job.options, job.subgraphs.analysis.fact
     ids = dict(
@@ -68,7 +66,7 @@ def describe(
             if flops
             else float(all(block.device != CPU for block in flat) and bool(flat)),
             transfer_bytes=sum(tensors[name].bytes for name in moved),
-            cache_hits=sum(outcome.cached for outcome in (outcomes or {}).values()),
+            cache_hits=sum(built.outcome.cached for built in (outcomes or {}).values()),
             transfers=len(moved),
             boundary_bytes=sum(tensors[name].bytes for name in crossing),
             predicted_latency_us=partition.predicted_ns / 1e3,
@@ -90,6 +88,7 @@ def describe(
             dequantize=options.dequantize,
             tf32=options.tf32,
             device_profile=job.planner.profile.source,
+            strict_nans=model.tests_for_nan,
         ),
         toolchain=job.service.toolchain,
         notes=notes,
@@ -101,7 +100,7 @@ def _names(items: Iterable[ir.Value | ir.Node]) -> list[str]:
 
 
 def _block(
-    job: Job, block: Block, ids: dict[Block, str], outcomes: Mapping[Block, Outcome] | None
+    job: Job, block: Block, ids: dict[Block, str], outcomes: Mapping[Block, Built] | None
 ) -> plans.Block:
     own = [node for node in block.nodes if node not in block.copied]
     entry = plans.Block(
@@ -138,13 +137,17 @@ def _block(
         entry.float32_nodes = {
             name_of(node): job.float32[node] for node in own if node in job.float32
         }
-        if outcomes is not None:
+        if outcomes is None:
+            entry.check_note = "a dry run builds no engine"
+        else:
             record(entry, outcomes[block])
     return entry
 
 
-def record(block: plans.Block, outcome: Outcome) -> None:
-    """Note in the plan what the builder made of a block."""
+def record(block: plans.Block, built: Built) -> None:
+    """Note in the plan what the builder made of a block, and what the check found."""
+    outcome, verdict = built
+    block.checked, block.check_note = verdict.checked, verdict.note
     block.engine, block.capturable = outcome.engine, outcome.reply.capturable
     block.shape_inputs = [
         name

@@ -1,53 +1,60 @@
-"""Builds the engines of a partition, and plans again around whatever fails."""
+"""Builds and checks the engines of a partition, and plans again around whatever fails."""
 
 from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 import onnx_ir as ir
 
 from partitioner.build import repair
+from partitioner.build.checking import SKIPPED, EngineChecker, Verdict
 from partitioner.build.job import Job
 from partitioner.build.progress import log
 from partitioner.build.repair import Failure
+from partitioner.build.samples import BlockSamples
 from partitioner.build.service import Outcome
+from partitioner.engines.form import Form
+from partitioner.engines.request import Reply
 from partitioner.planning.blocks import TENSORRT, Block, every_block
+from partitioner.planning.options import libraries
 from partitioner.planning.partition import Partition
 from partitioner.planning.verdicts import Reason
 
-CheckNumbers = Callable[[Block, Outcome], Failure | None]
+T = TypeVar("T")
+
+
+class Built(NamedTuple):
+    outcome: Outcome
+    verdict: Verdict
 
 
 class EngineBuilder:
-    def __init__(self, job: Job, check_numbers: CheckNumbers | None) -> None:
-        self._job, self._check_numbers = job, check_numbers
+    def __init__(self, job: Job) -> None:
+        self._job, self._samples = job, BlockSamples(job)
+        self._checker = EngineChecker(job.service, libraries(job.options.plugin_libraries))
         self._reported: set[str] = set()
-        self._model_lock = threading.Lock()  # the model is shared; only TensorRT runs in parallel
+        self._model_lock = threading.Lock()  # the model is shared; only workers run in parallel
 
-    def __call__(self) -> tuple[Partition, dict[Block, Outcome]]:
+    def build(self) -> tuple[Partition, dict[Block, Built]]:
         """Every round moves a node to float32 or to the CPU, so the rounds end."""
         job = self._job
         while True:
             partition = job.planner()
             blocks = [block for block in every_block(partition.blocks) if block.device == TENSORRT]
-            failed = self._unparsable(blocks)
+            retry: repair.Attempt = self._probe
+            if not (failed := self._unparsable(blocks)):
+                outcomes, failed = self._build_all(blocks)
             if not failed:
-                results = self._round(blocks)
-                failed = {
-                    block: failure for block, (_, failure) in results.items() if failure is not None
-                }
-                if not failed:
-                    return partition, {block: outcome for block, (outcome, _) in results.items()}
-            verdicts = [
-                repair.diagnose(job, block, failure, self._retry)
-                for block, failure in failed.items()
-            ]
-            repair.apply(
-                job, {node: reason for found in verdicts for node, reason in found.items()}
-            )
+                verdicts, failed = self._check_all(outcomes)
+                retry = self._build_and_check
+            if not failed:
+                return partition, {b: Built(outcomes[b], verdicts[b]) for b in blocks}
+            found = [repair.diagnose(job, b, failure, retry) for b, failure in failed.items()]
+            repair.apply(job, {node: reason for own in found for node, reason in own.items()})
 
     def _unparsable(self, blocks: list[Block]) -> dict[Block, Failure]:
         """A repair changes its neighbours too, so find the likely failures before building them."""
@@ -55,22 +62,21 @@ class EngineBuilder:
         risky = [
             block for block in blocks if len(blocks) > 1 and any(map(sized_by_data, block.nodes))
         ]
-        failures = {block: self._attempt(block, keep=False, build=False)[1] for block in risky}
+        failures = {block: self._probe(block, build=False) for block in risky}
         return {block: failure for block, failure in failures.items() if failure is not None}
 
-    def _round(self, blocks: list[Block]) -> dict[Block, tuple[Outcome, Failure | None]]:
+    def _build_all(self, blocks: list[Block]) -> tuple[dict[Block, Outcome], dict[Block, Failure]]:
         done = itertools.count(1)
 
         def build(block: Block) -> tuple[Outcome, Failure | None]:
-            outcome, failure = self._attempt(block)
-            how = (
-                "failed"
-                if failure
-                else "from the cache"
-                if outcome.cached
-                else f"built in {outcome.reply.seconds:.1f} s"
-            )
-            how = "unchanged" if outcome.engine in self._reported and not failure else how
+            outcome, failure = self._build(block)
+            if failure:
+                how = "failed"
+            elif outcome.engine in self._reported:
+                how = "unchanged"
+            else:
+                seconds = outcome.reply.seconds
+                how = "from the cache" if outcome.cached else f"built in {seconds:.1f} s"
             self._reported.add(outcome.engine)
             log.info(
                 "Engine %d of %d (%d nodes): %s", next(done), len(blocks), len(block.nodes), how
@@ -78,49 +84,80 @@ class EngineBuilder:
             return outcome, failure
 
         if blocks:
-            log.info(
-                "Building %d engine%s with %s",
-                len(blocks),
-                "s" * (len(blocks) > 1),
-                self._job.service.toolchain,
-            )
+            count = f"{len(blocks)} engine{'s' * (len(blocks) > 1)}"
+            log.info("Building %s with %s", count, self._job.service.toolchain)
+        return self._in_parallel(build, blocks)
+
+    def _check_all(
+        self, outcomes: dict[Block, Outcome]
+    ) -> tuple[dict[Block, Verdict], dict[Block, Failure]]:
+        """This follows the builds, so that its memory does not add to their peak."""
+        if self._job.options.no_check or not outcomes:
+            return dict.fromkeys(outcomes, SKIPPED), {}
+        log.info("Checking the numbers")
+        self._samples.prepare(outcomes)
+        return self._in_parallel(lambda block: self._check(block, outcomes[block]), list(outcomes))
+
+    def _in_parallel(
+        self, work: Callable[[Block], tuple[T, Failure | None]], blocks: list[Block]
+    ) -> tuple[dict[Block, T], dict[Block, Failure]]:
         with ThreadPoolExecutor(self._job.service.jobs) as pool:
             try:
-                futures = {
-                    block: pool.submit(build, block)
-                    for block in sorted(blocks, key=lambda b: -len(b.nodes))
-                }
-                return {block: futures[block].result() for block in blocks}
+                largest_first = sorted(blocks, key=lambda block: -len(block.nodes))
+                futures = {block: pool.submit(work, block) for block in largest_first}
+                results = {block: futures[block].result() for block in blocks}
             except BaseException:
                 pool.shutdown(wait=False, cancel_futures=True)
                 self._job.service.stop()
                 raise
+        return (
+            {block: result for block, (result, _) in results.items()},
+            {block: failure for block, (_, failure) in results.items() if failure is not None},
+        )
 
-    def _retry(self, block: Block) -> Failure | None:
-        return self._attempt(block, keep=self._check_numbers is not None)[1]
-
-    def _attempt(
-        self, block: Block, *, keep: bool = True, build: bool = True
-    ) -> tuple[Outcome, Failure | None]:
-        job = self._job
+    def _form(self, block: Block, *, build: bool = True) -> tuple[Form, Sequence[ir.Node]]:
         with self._model_lock:
-            twin, owners = job.twin(block)
-            form = job.subgraphs.form(twin, block.inputs, block.outputs, build=build)
-        outcome = (
-            job.service.build(form.request)
-            if keep
-            else Outcome(job.service.probe(form.request), "", False)
-        )
-        reply = outcome.reply
-        if not reply.error and not keep:
-            return outcome, None
-        if not reply.error:
-            with self._model_lock:
-                return outcome, self._check_numbers(block, outcome) if self._check_numbers else None
-        by_name: dict[str | None, ir.Node] = {node.name: node for node in block.nodes}
-        return outcome, Failure(
-            Reason.BUILD_FAILED,
-            form.restore(reply.error),
-            owners[reply.node] if 0 <= reply.node < len(owners) else None,
-            [by_name[name] for name in form.nodes_named_in(reply.error) if name in by_name],
-        )
+            twin, owners = self._job.twin(block)
+            return self._job.subgraphs.form(twin, block.inputs, block.outputs, build=build), owners
+
+    def _probe(self, block: Block, *, build: bool = True) -> Failure | None:
+        form, owners = self._form(block, build=build)
+        return _failure(block, form, owners, self._job.service.probe(form.request))
+
+    def _build(self, block: Block) -> tuple[Outcome, Failure | None]:
+        form, owners = self._form(block)
+        outcome = self._job.service.build(form.request)
+        return outcome, _failure(block, form, owners, outcome.reply)
+
+    def _build_and_check(self, block: Block) -> Failure | None:
+        outcome, failure = self._build(block)
+        return failure or self._check(block, outcome)[1]
+
+    def _check(self, block: Block, outcome: Outcome) -> tuple[Verdict, Failure | None]:
+        form, owners = self._form(block)
+        with self._model_lock:
+            samples = self._samples.inputs(block)
+        verdict = self._checker.check(form, self._job.service.folder / outcome.engine, samples)
+        if verdict.broken:
+            words = f"its engine was built, and does not run: {form.restore(verdict.broken)}"
+            return verdict, Failure(Reason.BUILD_FAILED, words)
+        if not verdict.departures and not verdict.wrong:
+            return verdict, None
+        wrong = {
+            owners[own.node]: f"{verdict.note}, {form.restore(own.words)}"
+            for own in verdict.departures
+        }
+        words = next(iter(wrong.values()), f"{verdict.note}, {form.restore(verdict.wrong)}")
+        return verdict, Failure(Reason.WRONG_RESULT, words, wrong=wrong)
+
+
+def _failure(block: Block, form: Form, owners: Sequence[ir.Node], reply: Reply) -> Failure | None:
+    if not reply.error:
+        return None
+    by_name: dict[str | None, ir.Node] = {node.name: node for node in block.nodes}
+    return Failure(
+        Reason.BUILD_FAILED,
+        form.restore(reply.error),
+        owners[reply.node] if 0 <= reply.node < len(owners) else None,
+        [by_name[name] for name in form.nodes_named_in(reply.error) if name in by_name],
+    )

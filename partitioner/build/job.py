@@ -113,6 +113,7 @@ def prepare(
         model,
         lambda node: selection.exclusion(node) is not None,
         dequantize=options.dequantize,
+        halving=options.precision == "fp16",
         literal=literal,
     )
 
@@ -126,7 +127,7 @@ def prepare(
 
     say("Asking %s about each node", service.toolchain)
     subgraphs = Subgraphs(model, analysis, store, options.tf32)
-    rules = Rules(model, analysis, plugins=bool(options.plugin_libraries))
+    rules = Rules(model, analysis, service.toolchain, plugins=bool(options.plugin_libraries))
     marker = Marker(subgraphs, selection, rules, Prober(subgraphs, service.probe))
     settings = partial(kernel_settings, subgraphs)
     planner = Planner(

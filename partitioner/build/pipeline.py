@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from partitioner.build.advice import advise
+from partitioner.build.dequantization import dequantization_note
 from partitioner.build.describe import describe
 from partitioner.build.engines import EngineBuilder
 from partitioner.build.job import Job, with_job
 from partitioner.build.memo import Memo
-from partitioner.build.numbers import dequantization_note, number_checker
 from partitioner.build.progress import log
 from partitioner.build.service import Service
 from partitioner.bundle.format import Plan, all_blocks
 from partitioner.bundle.reader import MODELS, external_locations
-from partitioner.bundle.writer import not_a_bundle, seal, staged
+from partitioner.bundle.writer import is_about, not_a_bundle, seal, staged, system_error
 from partitioner.collector import collector_paused
 from partitioner.engines.cpu import OrtError, OrtModel, Settings
 from partitioner.errors import BundleError
@@ -46,6 +46,8 @@ def plan(model: Source, **options: Any) -> Plan:
         ):
             return with_job(model, settings, service, _plan)
     except OSError as error:
+        if not is_about(error, Path(tempfile.gettempdir())):
+            raise system_error(error) from error
         raise BundleError(
             f"cannot write to {tempfile.gettempdir()}: {error.strerror}; free some space, or set "
             "TMPDIR"
@@ -77,7 +79,7 @@ def _plan(job: Job) -> Plan:
 def _build(memo: Memo, job: Job) -> Plan:
     if job.options.dequantize:
         job.model.notes.append(dequantization_note(job))
-    partition, outcomes = EngineBuilder(job, number_checker(job))()
+    partition, outcomes = EngineBuilder(job).build()
     result = describe(job, partition, outcomes)
     log.info("Writing the bundle")
     weights = _write_models(job, partition, result)

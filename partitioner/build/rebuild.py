@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import onnx
 
+from partitioner.build.checking import SKIPPED, EngineChecker, Verdict
 from partitioner.build.describe import record
-from partitioner.build.numbers import UNCHECKED
+from partitioner.build.engines import Built
 from partitioner.build.progress import log
 from partitioner.build.service import Outcome, Service
 from partitioner.bundle.format import Block, Plan, all_blocks
 from partitioner.bundle.reader import MODELS, Bundle
 from partitioner.bundle.writer import not_a_bundle, seal, staged
-from partitioner.engines.form import engine_form
+from partitioner.engines.form import Form, engine_form
 from partitioner.errors import BundleError, OptionError
 from partitioner.model.weights import FOLDER as WEIGHTS
-from partitioner.planning.options import Options, PathLike
+from partitioner.planning.options import Options, PathLike, libraries
 
+_REMEDY = "run `partitioner build` on the model, which plans around such nodes"
 _KEYWORDS = (
     "tensorrt",
     "plugin_libraries",
@@ -28,6 +31,7 @@ _KEYWORDS = (
     "no_cache",
     "jobs",
     "build_timeout",
+    "no_check",
 )
 
 
@@ -38,23 +42,26 @@ def rebuild(bundle: PathLike, **options: Any) -> Plan:
             f"a rebuild keeps the plan, so it takes no {others[0]!r}; build from the model instead"
         )
     source = Bundle(bundle, check_engines=False)
-    plan = source.plan
+    plan, settings = source.plan, Options.of(options)
     with (
         staged(source.path, not_a_bundle) as folder,
-        Service(Options.of(options), folder) as service,
+        Service(settings, folder) as service,
     ):
         outcomes = remake(source, service)
+        checker = EngineChecker(service, libraries(settings.plugin_libraries))
         for block in all_blocks(plan.blocks):
             if block.model is not None:
                 (folder / block.model).write_bytes(source.model(block))
             if block.id in outcomes:
-                record(block, outcomes[block.id])
+                outcome, verdict = outcomes[block.id], SKIPPED
+                if not settings.no_check:
+                    verdict = _checked(
+                        checker, block, form_of(source, block), folder / outcome.engine
+                    )
+                record(block, Built(outcome, verdict))
         plan.toolchain = service.toolchain
         plan.summary.cache_hits = sum(outcome.cached for outcome in outcomes.values())
         plan.notes = [note for note in plan.notes if not note.startswith("the engines' numbers")]
-        plan.notes += [f"{UNCHECKED} by the rebuild; run `partitioner verify` on a GPU"] * bool(
-            outcomes
-        )
         seal(folder, plan, source.weights)
     return plan
 
@@ -63,25 +70,15 @@ def remake(
     bundle: Bundle, service: Service, *, keep_edge_names: bool = False
 ) -> dict[str, Outcome]:
     """Build every engine in the service's folder, which gets the bundle's weights."""
-    (service.folder / MODELS / WEIGHTS).mkdir(parents=True, exist_ok=True)
-    for name in bundle.weights:
-        shutil.copyfile(bundle.path / name, service.folder / name)
+    copy_weights(bundle, service.folder)
 
     def build(block: Block) -> Outcome:
-        twin = onnx.ModelProto.FromString(bundle.model(block))
-        form = engine_form(
-            twin,
-            block.ranges,
-            block.value_ranges,
-            tf32=bundle.plan.settings.tf32,
-            keep_edge_names=keep_edge_names,
-        )
+        form = form_of(bundle, block, keep_edge_names=keep_edge_names)
         outcome = service.build(form.request)
         if outcome.reply.error:
             raise BundleError(
                 f"{service.toolchain} cannot build block {block.id}: "
-                f"{form.restore(outcome.reply.error)}; "
-                "run `partitioner build` on the model, which plans around such nodes"
+                f"{form.restore(outcome.reply.error)}; {_REMEDY}"
             )
         log.info("Built the engine of block %s", block.id)
         return outcome
@@ -93,3 +90,34 @@ def remake(
         except BaseException:
             service.stop()
             raise
+
+
+def form_of(bundle: Bundle, block: Block, *, keep_edge_names: bool = False) -> Form:
+    settings = bundle.plan.settings
+    return engine_form(
+        onnx.ModelProto.FromString(bundle.model(block)),
+        block.ranges,
+        block.value_ranges,
+        tf32=settings.tf32,
+        strict_nans=settings.strict_nans,
+        keep_edge_names=keep_edge_names,
+    )
+
+
+def copy_weights(bundle: Bundle, folder: Path) -> None:
+    (folder / MODELS / WEIGHTS).mkdir(parents=True, exist_ok=True)
+    for name in bundle.weights:
+        shutil.copyfile(bundle.path / name, folder / name)
+
+
+def _checked(checker: EngineChecker, block: Block, form: Form, engine: Path) -> Verdict:
+    verdict = checker.check(form, engine, samples=[])
+    problem = verdict.broken or verdict.wrong
+    if verdict.departures:
+        first = verdict.departures[0]
+        problem = f"at node {form.node_name(first.node)!r}, {first.words}"
+    if problem:
+        raise BundleError(
+            f"the new engine of block {block.id} is not right: {form.restore(problem)}; {_REMEDY}"
+        )
+    return verdict

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -24,6 +24,7 @@ class Failure:
     words: str
     blamed: ir.Node | None = None  # by the parser, which is exact
     named: Sequence[ir.Node] = ()  # in the builder's message, which is only a hint
+    wrong: Mapping[ir.Node, str] = field(default_factory=dict)  # by the check, which is exact
 
 
 Attempt = Callable[[Block], Failure | None]
@@ -33,6 +34,8 @@ def diagnose(
     job: Job, block: Block, failure: Failure, attempt: Attempt
 ) -> dict[ir.Node, Rejection]:
     """At least one node of the block, each with its reason. Nothing is changed."""
+    if failure.wrong:
+        return {node: Rejection(failure.reason, words) for node, words in failure.wrong.items()}
     analysis = job.subgraphs.analysis
     guilty = failure.blamed
     if failure.reason == Reason.BUILD_FAILED:

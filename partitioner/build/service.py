@@ -7,6 +7,7 @@ import os
 import re
 import threading
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,14 +19,19 @@ from partitioner.bundle.cache import Cache
 from partitioner.bundle.reader import ENGINES, MODELS, sha256
 from partitioner.engines import builder
 from partitioner.engines.flavour import Toolchain
+from partitioner.engines.network.graph import Array, Rounding
 from partitioner.engines.pool import Pool
-from partitioner.engines.request import Reply, Request
-from partitioner.engines.worker import Setup
+from partitioner.engines.request import Finding, Packed, Reply, Request
+from partitioner.engines.worker import Answer, Build, Check, Evaluate, Job, Setup
 from partitioner.model.weights import FOLDER as WEIGHTS
 from partitioner.planning.options import Options, libraries
 
 _WEIGHT_NAME = re.compile(rf"{WEIGHTS}/[0-9a-f]{{64}}".encode())
 _PASSING_TROUBLE = re.compile(r"(?i)out ?of ?memory|bad_alloc|cuda ?error|insufficient")
+
+
+class NotEvaluated(Exception):
+    """The network could not be computed on these inputs."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Service:
 
     def __init__(self, options: Options, folder: Path) -> None:
         self.folder, self._plugins = folder, libraries(options.plugin_libraries)
+        self._models = str(folder / MODELS)
         self.cache = None if options.no_cache else Cache(options.cache_dir)
         self.engine_keys: dict[str, str] = {}  # per engine file
         self.had_trouble = False  # a failure that may not happen again has shaped the result
@@ -82,7 +89,7 @@ class Service:
 
     def probe(self, request: Request) -> Reply:
         """No engine is kept."""
-        key = self._key(request)
+        key = self.key(request)
         if self.cache is not None and (record := self.cache.get("verdict", key)) is not None:
             return msgspec.msgpack.decode(record, type=Reply)
         reply = self._ask(request, None)
@@ -92,11 +99,24 @@ class Service:
 
     def build(self, request: Request) -> Outcome:
         """Equal requests are built once, and share a file."""
-        key = self._key(request)
+        key = self.key(request)
         with self._locks[key]:
             if key not in self._outcomes:
                 self._outcomes[key] = self._build(request, key)
             return self._outcomes[key]
+
+    def check(self, request: Request, inputs: Sequence[Array], *, generated: bool) -> Finding:
+        """Compare the network that TensorRT parses from the request with its twin."""
+        answer = self._run(Check(request, self._models, list(map(Packed.of, inputs)), generated))
+        return answer.finding or Finding(unchecked=answer.problem, transient=True)
+
+    def evaluate(
+        self, request: Request, inputs: Sequence[Array], rounding: Rounding
+    ) -> list[Array]:
+        answer = self._run(Evaluate(request, self._models, list(map(Packed.of, inputs)), rounding))
+        if answer.outputs is None:
+            raise NotEvaluated(answer.problem)
+        return [packed.array() for packed in answer.outputs]
 
     def _build(self, request: Request, key: str) -> Outcome:
         name = f"{ENGINES}/{key[:24]}.engine"
@@ -114,14 +134,18 @@ class Service:
         return Outcome(reply, name, cached=False)
 
     def _ask(self, request: Request, target: Path | None) -> Reply:
-        models = self.folder / MODELS
-        weights = {models / name.decode() for name in _WEIGHT_NAME.findall(request.model)}
-        size = sum(path.stat().st_size for path in weights if path.exists())
-        reply = self._pool.ask(request, models, target, len(request.model) + size)
+        answer = self._run(Build(request, self._models, None if target is None else str(target)))
+        reply = answer.reply or Reply(answer.problem, transient=True)
         self.had_trouble |= not _lasting(reply)
         return reply
 
-    def _key(self, request: Request) -> str:
+    def _run(self, job: Job) -> Answer:
+        model = job.request.model
+        weights = {Path(self._models, name.decode()) for name in _WEIGHT_NAME.findall(model)}
+        size = sum(path.stat().st_size for path in weights if path.exists())
+        return self._pool.ask(job, len(model) + size)
+
+    def key(self, request: Request) -> str:
         return hashlib.sha256(self.circumstances + msgspec.msgpack.encode(request)).hexdigest()
 
     @cached_property

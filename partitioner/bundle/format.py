@@ -13,6 +13,8 @@ from partitioner.model.signature import Signature
 
 FORMAT = 1
 
+Checked = Literal["gpu", "network", "none"]
+
 
 class Branch(msgspec.Struct):
     blocks: list[Block]
@@ -39,6 +41,12 @@ class Block(msgspec.Struct, kw_only=True):
     kernel: dict[str, Any] | None = None
     condition: str | None = None
     branches: list[Branch] = []  # then and else, of an If that the host decides
+    checked: Checked | None = None  # of an engine: what its numbers were compared on
+    check_note: str = ""  # on which inputs, or why on none
+
+    def __post_init__(self) -> None:
+        if self.device == "tensorrt" and self.checked is None:
+            self.checked, self.check_note = "none", "the release that built it made no such record"
 
 
 class Fallback(msgspec.Struct):
@@ -78,6 +86,7 @@ class Settings(msgspec.Struct, kw_only=True):
     dequantize: bool
     tf32: bool
     device_profile: str
+    strict_nans: bool = False  # the model tests for NaN or infinity
 
 
 class Plan(msgspec.Struct, kw_only=True):

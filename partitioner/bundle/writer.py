@@ -19,7 +19,7 @@ import psutil
 
 from partitioner.bundle.format import Plan, all_blocks
 from partitioner.bundle.reader import CHECKSUMS, ENGINES, MODELS, PLAN, sha256
-from partitioner.errors import BundleError
+from partitioner.errors import BundleError, PartitionerError
 from partitioner.model.weights import FOLDER as WEIGHTS
 from partitioner.planning.options import PathLike, folder_path
 
@@ -27,6 +27,8 @@ _OURS = re.compile(
     rf"{PLAN}|{CHECKSUMS}|{MODELS}(/b\d+\.onnx|/{WEIGHTS}(/[0-9a-f]{{64}})?)?|{ENGINES}(/[0-9a-f]+\.engine)?"
 )
 _HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_EXHAUSTED = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -54,27 +56,46 @@ def staged(destination: PathLike, objection: Callable[[Path], str | None]) -> It
         if target.name
         else target
     )
+    working = False
     try:
         _check_replaceable(target, objection)
         target.parent.mkdir(parents=True, exist_ok=True)
         _sweep(target)
         staging.mkdir()
         try:
+            working = True
             yield staging
+            working = False
             _check_replaceable(target, objection)
             _swap(staging, target)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
-        remedy = (
-            "free some space"
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            else "check the path"
-        )
+        if working and not is_about(error, staging):
+            raise system_error(error) from error
+        remedy = "free some space" if error.errno in _NO_ROOM else "check the path"
         raise BundleError(
             f"cannot write {target}: {error.strerror or error}; {remedy} and try again (whatever "
             "was there is unchanged)"
         ) from error
+
+
+def is_about(error: OSError, folder: Path) -> bool:
+    """Whether writing under the folder failed. A full disk is reported without a file's name."""
+    if error.filename is None or isinstance(error.filename, int):
+        return error.errno in _NO_ROOM
+    return error.errno not in _EXHAUSTED and Path(os.fsdecode(error.filename)).is_relative_to(
+        folder
+    )
+
+
+def system_error(error: OSError) -> PartitionerError:
+    """For a failure that is not one of writing our own files."""
+    subject = (
+        "the system refused a request" if error.filename is None else f"cannot use {error.filename}"
+    )
+    remedy = "free some, or raise the limit" if error.errno in _EXHAUSTED else "check that"
+    return PartitionerError(f"{subject}: {error.strerror or error}; {remedy} and try again")
 
 
 def seal(folder: Path, plan: Plan, weights: Iterable[str]) -> None:

@@ -72,6 +72,7 @@ builder = _together(
         metavar="SECONDS",
         help="The limit for one engine.  [default: 1800]",
     ),
+    click.option("--no-check", is_flag=True, help="Do not compare the engines with their twins."),
 )
 planner = _together(
     _many("--shape", "shape", _RANGE, "An input's range, as in ids=1x1:2x16:8x256, or one shape."),

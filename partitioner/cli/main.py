@@ -14,10 +14,10 @@ import click
 
 import partitioner
 from partitioner.cli import building, running, tools
-from partitioner.errors import PartitionerError, PartitionerWarning
+from partitioner.errors import InternalError, PartitionerError, PartitionerWarning
 from partitioner.report.text import printable
 
-_BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
+_BAD_INPUT, _OUR_FAULT, _INTERRUPTED, _PIPE_CLOSED = 2, 70, 130, 141
 
 
 @click.group(
@@ -50,6 +50,10 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except PartitionerError as error:
         _say(f"error: {error}")
         return _BAD_INPUT
+    except InternalError as error:
+        for line in f"a fault in the partitioner, not in your input: {error}".splitlines():
+            _say(line)
+        return _OUR_FAULT
     except click.ClickException as error:
         error.show()
         return _BAD_INPUT

@@ -19,12 +19,12 @@ import psutil
 
 import partitioner
 from partitioner.bundle.reader import Bundle
+from partitioner.compare import Tolerance, compare
 from partitioner.engines import cpu
 from partitioner.errors import DeviceError, PartitionerError
 from partitioner.kernels.device import Device, open_device
 from partitioner.measure.contenders import Loaded, Unavailable, onnx_runtime, plain_engine
 from partitioner.measure.results import Contender, Latency, Part, Results
-from partitioner.model.compare import Tolerance, compare
 from partitioner.model.feeds import FeedSource, read_feed
 from partitioner.model.load import Source, load
 from partitioner.model.signature import Feed

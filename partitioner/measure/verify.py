@@ -1,81 +1,88 @@
-"""Compares a bundle with its model, and each GPU block with its twin."""
+"""Compares each GPU block of a bundle with its twin, and the bundle with its model.
+
+An output may differ beyond its tolerance only as far as two right results differ from each other.
+Both of those come from the model, or both from the bundle, so a wrong bundle earns no allowance.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import itertools
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
-import msgspec
-import numpy as np
+import onnx
 
-from partitioner.bundle.format import Block, Plan
+from partitioner.build.checking import against_twin, tolerance_of
+from partitioner.build.rebuild import form_of
+from partitioner.build.service import NotEvaluated
+from partitioner.bundle.format import Block, all_blocks
 from partitioner.bundle.reader import Bundle
-from partitioner.engines.cpu import OrtError, OrtModel, Settings, to_numpy
-from partitioner.errors import FeedError, ModelError
-from partitioner.kernels.device import open_device
-from partitioner.model.compare import Difference, Tolerance, compare, tolerance
+from partitioner.compare import (
+    EXACT,
+    FLOAT16,
+    FLOAT32,
+    UNSTABLE,
+    Difference,
+    Tolerance,
+    allowing_for,
+    compare,
+)
+from partitioner.engines.cpu import Settings, to_numpy
+from partitioner.engines.guard import outside
+from partitioner.engines.network.graph import Rounding
+from partitioner.errors import ModelError
+from partitioner.loss import loss
+from partitioner.measure.references import Reference, Results, dequantised
+from partitioner.measure.stepping import Stepper
 from partitioner.model.feeds import FeedSource, read_feed
-from partitioner.model.graph import RANDOM
-from partitioner.model.load import Source, load
-from partitioner.model.protos import nodes_in
-from partitioner.model.reference import reference_model, reference_with
-from partitioner.model.signature import Feed, Port, Signature
+from partitioner.model.load import Source
+from partitioner.model.signature import Feed
 from partitioner.planning.options import PathLike, libraries
-from partitioner.runtime.host_steps import failed
-from partitioner.runtime.lanes import Call, GpuLane
-from partitioner.runtime.record import Record, Warner
-from partitioner.runtime.resources import GpuCode, HostModels
 from partitioner.runtime.session import InferenceSession
 
-_RANDOM_TRIALS = 20
-# One rounding that falls the other way moves a quantised value by a whole step.
-_QUANTISED = Tolerance(0.1, 0.05)
-_DEQUANTISED = Tolerance(0.5, 0.25)
+Noise = Iterator[tuple[Results, Results, str]]
+
+
+@dataclass(frozen=True)
+class BlockResult:
+    checked: str  # "gpu", "network" or "none"
+    passed: bool
+    words: str
 
 
 @dataclass
 class Verification:
     allowed: Tolerance
+    subject: str = "the uncut model"
     outputs: dict[str, Difference] = field(default_factory=dict)
-    blocks: dict[str, tuple[str, Difference]] = field(
-        default_factory=dict
-    )  # the worst output of each
+    blocks: dict[str, BlockResult] = field(default_factory=dict)
+    losses: list[str] = field(default_factory=list)  # against the original, under a lossy option
     departure: str = ""  # the first block that differs, and how
     remarks: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
-        return not self.departure and all(found.passed for found in self.outputs.values())
+        blocks_pass = all(own.passed for own in self.blocks.values())
+        return blocks_pass and all(found.passed for found in self.outputs.values())
 
     def lines(self) -> Iterator[str]:
-        for block, (name, found) in self.blocks.items():
-            yield (
-                f"{'ok  ' if found.passed else 'FAIL'} block {block} against its twin: {name!r} "
-                f"{found}"
-            )
+        for block, own in self.blocks.items():
+            mark = "--  " if own.checked == "none" else "ok  " if own.passed else "FAIL"
+            yield f"{mark} block {block} {own.words}"
         for name, found in self.outputs.items():
             yield f"{'ok  ' if found.passed else 'FAIL'} output {name!r} {found}"
+        yield from self.losses
         if self.departure:
             yield f"The first block that departs is {self.departure}"
-        verdict = "matches" if self.passed else "differs from"
         yield (
-            f"The bundle {verdict} ONNX Runtime on the uncut model (rtol {self.allowed.rtol:g}, "
-            f"atol {self.allowed.atol:g})."
+            f"The bundle {'matches' if self.passed else 'differs from'} ONNX Runtime on "
+            f"{self.subject} (rtol {self.allowed.rtol:.2g}, atol {self.allowed.atol:g})."
         )
         yield from self.remarks
-
-
-def allowed_error(plan: Plan, on_gpu: bool) -> Tolerance:
-    ops = {op for block in plan.blocks for op in block.ops} | {
-        fallback.op for fallback in plan.fallbacks
-    }
-    if plan.settings.dequantize:
-        return _DEQUANTISED
-    if any("Quantize" in op and not op.startswith("De") for op in ops):
-        return _QUANTISED
-    return tolerance(plan.settings.precision, plan.settings.tf32 and on_gpu)
 
 
 def verify(
@@ -86,175 +93,203 @@ def verify(
     atol: float | None = None,
     **options: Any,
 ) -> Verification:
-    """`options` are those of `InferenceSession`."""
-    settings = Settings(libraries(options.get("custom_op_libraries", ())))
-    random = any(
-        node.op_type in RANDOM or node.op_type == "Dropout" for node in nodes_in(load(model))
-    )
+    """`options` are those of `InferenceSession`. A tolerance that is given is the only measure."""
     with InferenceSession(bundle, **options) as session:
-        plan, inputs = session.plan, read_feed(feed, session.plan.signature)
-        actual = dict(
-            zip(
-                (port.name for port in session.get_outputs()),
-                session.run(None, inputs),
-                strict=True,
-            )
-        )
-        placements, on_gpu = session.placements(), session.device == "cuda"
-    default = allowed_error(plan, on_gpu)
-    result = Verification(
-        Tolerance(default.rtol if rtol is None else rtol, default.atol if atol is None else atol)
-    )
-    try:
-        reference = reference_model(model, settings)
-    except OrtError as error:
+        inputs = read_feed(feed, session.plan.signature)
+        names = [port.name for port in session.get_outputs()]
+        actual = dict(zip(names, session.run(None, inputs), strict=True))
+        on_gpu = session.device == "cuda"
+    settings = Settings(libraries(options.get("custom_op_libraries", ())))
+    original = Reference(model, inputs, settings)
+    if set(original.results) != set(actual):
         raise ModelError(
-            f"ONNX Runtime cannot load the model: {error}; name the model that the bundle was "
-            "built from"
-        ) from error
-    if set(reference.outputs) != set(actual):
-        raise ModelError(
-            f"the model's outputs are {reference.outputs}, and the bundle's are {list(actual)}; "
+            f"the model's outputs are {list(original.results)}, and the bundle's are {names}; "
             "name the model that the bundle was built from"
         )
-    expected = _run(reference, inputs)
-    for name, value in actual.items():
-        found = compare(value, expected[name], result.allowed)
-        if not found.passed and random and _varies(reference, inputs, name, expected[name]):
-            alike = (
-                np.ndim(value) == np.ndim(expected[name])
-                and np.asarray(value).dtype == np.asarray(expected[name]).dtype
-            )
-            found = Difference(alike, problem="is random, so only its type and rank were compared")
-        result.outputs[name] = found
-    if twins := [placement for placement in placements if placement.reason]:
-        which = (
-            "The engines' numbers were"
-            if not on_gpu
-            else f"Blocks {', '.join(p.block for p in twins)} were"
-        )
-        result.remarks.append(
-            f"{which} not checked, since their twins ran instead: {twins[0].reason}."
-        )
-    if plan.settings.precision == "fp16" and not on_gpu:
-        result.remarks.append(
-            "Nor was float16 rounding: ONNX Runtime's CPU provider skips much of it."
-        )
-    if not result.passed and (plan.settings.precision == "fp16" or plan.settings.dequantize):
-        result.remarks.append(
-            "If that is too much, build without --precision fp16 or --dequantize."
-        )
-    if on_gpu or not result.passed:
-        values = _step_through(
-            Bundle(bundle), inputs, result, settings, options if on_gpu else None
-        )
+    with Stepper(Bundle(bundle), options) as stepper:
+        return _Verifier(stepper, inputs, settings, on_gpu, rtol, atol).verify(original, actual)
+
+
+class _Verifier:
+    def __init__(
+        self,
+        stepper: Stepper,
+        feed: Feed,
+        settings: Settings,
+        on_gpu: bool,
+        rtol: float | None,
+        atol: float | None,
+    ) -> None:
+        self._stepper, self._plan = stepper, stepper.bundle.plan
+        self._feed, self._settings, self._on_gpu = feed, settings, on_gpu
+        self._tf32 = on_gpu and self._plan.settings.tf32
+        self._by_user = rtol is not None or atol is not None
+        usual = self._tolerance(self._tf32)
+        self._result = Verification(Tolerance(usual.rtol if rtol is None else rtol, atol or 0))
+
+    def verify(self, original: Reference, actual: Results) -> Verification:
+        result, settings = self._result, self._plan.settings
+        twins = self._stepper.through(self._feed, self._check_block)
+        lossy = ["--precision fp16"] * (settings.precision == "fp16" and self._has_float16)
+        if self._has_float16 and not self._on_gpu:  # the twins skip most of its rounding
+            rounded = self._by_networks(Rounding()) or actual
+            actual = {name: to_numpy(rounded[name]) for name in actual}
+        reference = original
+        if settings.dequantize:
+            folder = Path(self._stepper.enter_context(tempfile.TemporaryDirectory()))
+            if (path := dequantised(original.model, self._plan, folder)) is not None:
+                lossy.append("--dequantize")
+                if not self._by_user:
+                    reference = Reference(path, self._feed, self._settings)
+                    result.subject = "the uncut model, dequantised"
+        result.outputs = self._compare(actual, reference, twins)
+        if lossy:
+            self._report_loss(" and ".join(lossy), actual, original.results)
         if not result.passed and not result.departure:
-            result.departure = _first_departure(
-                plan, values, model, inputs, settings, result.allowed, random
+            result.departure = self._first_departure(reference, twins)
+        if any(own.checked == "network" for own in result.blocks.values()):
+            result.remarks.append(
+                "A network is what TensorRT parsed, computed on the CPU. Only a GPU can check the "
+                "kernels that were built from it."
             )
-    return result
+        return result
 
+    def _tolerance(self, tf32: bool) -> Tolerance:
+        found = [
+            tolerance_of(
+                onnx.ModelProto.FromString(self._stepper.bundle.model(block)),
+                tf32=tf32 and block.engine is not None,
+            )
+            for block in all_blocks(self._plan.blocks)
+            if block.model is not None
+        ]
+        return FLOAT16 if FLOAT16 in found else FLOAT32
 
-def _run(reference: OrtModel, feed: Feed) -> dict[str, Any]:
-    try:
-        return dict(zip(reference.outputs, map(to_numpy, reference.run(feed)), strict=True))
-    except OrtError as error:
-        raise FeedError(
-            f"the model fails on this feed: {error}; check the model and the feed"
-        ) from error
+    @cached_property
+    def _has_float16(self) -> bool:
+        return self._tolerance(tf32=False) == FLOAT16
 
+    def _check_block(self, block: Block, inputs: Feed) -> list[Any]:
+        """Returns the twin's outputs, so that one block's error does not reach the next."""
+        expected = self._stepper.twin(block, inputs)
+        if block.device != "cpu":
+            found = self._on_network(block, inputs)
+            if self._on_gpu and (outputs := self._stepper.gpu(block, inputs)) is not None:
+                on_gpu = self._compare_on_gpu(block, inputs, outputs, expected)
+                found = on_gpu if found.passed and on_gpu.checked != "none" else found
+            self._result.blocks[block.id] = found
+            if not found.passed and not self._result.departure:
+                self._result.departure = f"{block.id}: {found.words}"
+        return expected
 
-def _varies(reference: OrtModel, feed: Feed, name: str, first: Any) -> bool:
-    exact = Tolerance(0, 0)
-    return any(
-        not compare(_run(reference, feed)[name], first, exact).passed for _ in range(_RANDOM_TRIALS)
-    )
+    def _on_network(self, block: Block, inputs: Feed) -> BlockResult:
+        if block.engine is None:
+            return _unchecked("a kernel of ours has no network, and it did not run on a GPU")
+        if problem := outside(inputs, block.ranges, block.value_ranges):
+            return _unchecked(f"its twin runs on this feed, since {problem}")
+        if self._stepper.no_networks:
+            return _unchecked(self._stepper.no_networks)
+        form = form_of(self._stepper.bundle, block)
+        finding = self._stepper.service.check(form.request, list(inputs.values()), generated=False)
+        if finding.departures:
+            first = finding.departures[0]
+            words = f"at node {form.node_name(first.node)!r}, {form.restore(first.words)}"
+            return BlockResult("network", False, words)
+        if finding.unchecked:
+            return _unchecked(form.restore(finding.unchecked))
+        return BlockResult("network", True, "has a network that equals its twin")
 
+    def _compare_on_gpu(
+        self, block: Block, inputs: Feed, outputs: list[Any], expected: list[Any]
+    ) -> BlockResult:
+        if self._by_user or block.engine is None:
+            allowed = self._result.allowed if self._by_user else FLOAT32
+            found = [compare(*pair, allowed) for pair in zip(outputs, expected, strict=True)]
+        else:
+            request = form_of(self._stepper.bundle, block).request
+            found = against_twin(self._stepper.service, request, list(inputs.values()), outputs)
+        pairs = zip(block.outputs, found, strict=True)
+        name, worst = max(pairs, key=lambda pair: (not pair[1].passed, pair[1].relative))
+        if worst.passed and not any(own.compared for own in found):
+            return _unchecked(worst.remark or "its results are empty or not finite")
+        return BlockResult("gpu", worst.passed, f"against its twin, {name!r} {worst}")
 
-def _step_through(
-    bundle: Bundle, feed: Feed, result: Verification, settings: Settings, gpu: dict[str, Any] | None
-) -> dict[str, Any]:
-    """Run every twin in turn, and each GPU block alone on the same inputs. Returns every tensor."""
-    models, values, code = HostModels(bundle, settings.custom_ops, 0), dict(feed), None
+    def _compare(
+        self, actual: Results, reference: Reference, twins: Results
+    ) -> dict[str, Difference]:
+        """The noise is measured once for all the tensors, and only as far as any needs it."""
+        found = {}
+        streams = itertools.tee(self._noise(reference, twins), len(actual))
+        for (name, value), stream in zip(actual.items(), streams, strict=True):
+            noise = (
+                (to_numpy(one[name]), to_numpy(other[name]), cause)
+                for one, other, cause in stream
+                if name in one
+            )
+            found[name] = allowing_for(noise, value, reference.results[name], self._result.allowed)
+        return found
 
-    def step(blocks: list[Block]) -> None:
-        for block in blocks:
-            if block.branches:
-                branch = block.branches[0 if values[block.condition or ""].item() else 1]
-                step(branch.blocks)
-                values.update(
-                    zip(block.outputs, [values[name] for name in branch.outputs], strict=True)
+    def _noise(self, reference: Reference, twins: Results) -> Noise:
+        for variant, cause in reference.variants():
+            if not self._by_user or "between runs" in cause:
+                yield variant, reference.results, cause
+        if self._by_user:
+            return
+        optimised = self._stepper.through(self._feed, partial(self._stepper.twin, optimise=True))
+        yield optimised, twins, "ONNX Runtime differs from itself, with its optimiser off,"
+        if (exact := self._by_networks(Rounding(half=False))) is None:
+            return
+        yield exact, twins, "the order of its sums alone moves it"
+        for seed in range(4):
+            rounded = self._by_networks(Rounding(tf32=self._tf32, seed=seed)) or exact
+            # A precision that ruins a result is no excuse for it.
+            usable = {
+                name: value
+                for name, value in rounded.items()
+                if name in exact and compare(value, exact[name], EXACT).overall < UNSTABLE
+            }
+            yield usable, exact, "rounding alone moves it"
+
+    def _by_networks(self, rounding: Rounding) -> Results | None:
+        """None unless the networks can be computed, and are right."""
+        blocks = self._result.blocks.values()
+        if not self._plan.summary.engines or not all(own.passed for own in blocks):
+            return None
+        if self._stepper.no_networks:
+            return None
+        try:
+            return self._stepper.through(
+                self._feed, partial(self._stepper.network, rounding=rounding)
+            )
+        except NotEvaluated:
+            return None
+
+    def _report_loss(self, flags: str, actual: Results, expected: Results) -> None:
+        result = self._result
+        for name, value in actual.items():
+            words = loss(value, expected[name])
+            result.losses.append(f"With {flags}, output {name!r} {words}")
+            found, so_far = compare(value, expected[name], EXACT), result.outputs[name]
+            if found.overall >= 1 and so_far.passed and so_far.compared and not self._by_user:
+                result.outputs[name] = Difference(
+                    False, problem="is no nearer to the original model's than zeros would be"
                 )
-                continue
-            inputs = {name: values[name] for name in block.inputs}
-            try:
-                values.update(zip(block.outputs, models(block).run(inputs), strict=True))
-            except OrtError as error:
-                raise failed(block, error) from error
-            if (
-                code is not None
-                and block.device != "cpu"
-                and (outputs := _alone(bundle.plan, block, inputs, models, code))
-            ):
-                found = {
-                    name: compare(outputs[name], values[name], result.allowed)
-                    for name in block.outputs
-                }
-                name = max(found, key=lambda key: (not found[key].passed, found[key].relative))
-                result.blocks[block.id] = name, found[name]
-                if not found[name].passed and not result.departure:
-                    result.departure = f"{block.id}: against its twin, {name!r} {found[name]}"
+        if not result.passed:
+            result.remarks.append(f"If {flags} is the cause, build without it.")
 
-    with contextlib.ExitStack() as stack:
-        if gpu is not None:
-            code = GpuCode(
-                bundle,
-                open_device(gpu.get("device_id", 0)),
-                libraries(gpu.get("plugin_libraries", ())),
-                None,
-            )
-            stack.callback(code.close)
-        step(bundle.plan.blocks)
-    return values
-
-
-def _alone(
-    plan: Plan, block: Block, feed: Feed, models: HostModels, code: GpuCode
-) -> dict[str, Any] | None:
-    """The block's outputs from the GPU; None if its twin ran instead."""
-    inputs, outputs = (
-        [Port(name, plan.tensors[name].type, [], False) for name in side]
-        for side in (block.inputs, block.outputs)
-    )
-    single = msgspec.structs.replace(plan, blocks=[block], signature=Signature(inputs, outputs, []))
-    record = Record("", {}, {})
-    with contextlib.closing(
-        GpuLane(single, models, Warner(silent=True), code, use_graphs=False)
-    ) as lane:
-        results = lane.run(Call(feed), record)
-    return None if record.detours else results
-
-
-def _first_departure(
-    plan: Plan,
-    values: dict[str, Any],
-    model: Source,
-    feed: Feed,
-    settings: Settings,
-    allowed: Tolerance,
-    random: bool,
-) -> str:
-    """Compare the tensors between blocks with the model's own tensors of the same names."""
-    try:
-        reference = reference_with(
-            model, [name for block in plan.blocks for name in block.outputs], settings
-        )
-    except OrtError:
+    def _first_departure(self, reference: Reference, twins: Results) -> str:
+        """Compare the tensors between blocks with the model's own tensors of the same names."""
+        writers = {name: block.id for block in self._plan.blocks for name in block.outputs}
+        try:
+            inner = Reference(reference.model, self._feed, self._settings, list(writers))
+        except ModelError:
+            return ""
+        shared = {name: to_numpy(twins[name]) for name in writers if name in inner.results}
+        for name, found in self._compare(shared, inner, twins).items():
+            if not found.passed:
+                return f"{writers[name]}: against the model, {name!r} {found}"
         return ""
-    expected = _run(reference, feed)
-    for block in plan.blocks:
-        for name in (name for name in block.outputs if name in expected):
-            found = compare(to_numpy(values[name]), expected[name], allowed)
-            if not found.passed and not (random and _varies(reference, feed, name, expected[name])):
-                return f"{block.id}: against the model, {name!r} {found}"
-    return ""
+
+
+def _unchecked(why: str) -> BlockResult:
+    return BlockResult("none", True, f"was not checked: {why}")

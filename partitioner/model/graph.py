@@ -17,6 +17,7 @@ RANDOM = frozenset(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
 )
 _ORIGIN_NAME, _ORIGIN_OP = "partitioner.origin.name", "partitioner.origin.op"
+_SETTLED = "partitioner.settled"
 
 
 @dataclass
@@ -34,6 +35,13 @@ class Model:
     signature: Signature
     names: Names
     notes: list[str] = field(default_factory=list)
+    tested: set[str] = field(default_factory=set)  # values that reach a test for NaN or infinity
+    mistranslated: dict[ir.Node, str] = field(default_factory=dict)  # no rule could mend these
+    dequantised: bool = False  # whether `--dequantize` has changed anything
+
+    @property
+    def tests_for_nan(self) -> bool:
+        return bool(self.tested)
 
     def is_standard(self, node: ir.Node) -> bool:
         return node.domain == "" and not (self.functions and node.op_identifier() in self.functions)
@@ -147,6 +155,24 @@ def origin(node: ir.Node) -> tuple[str, str] | None:
 def set_origin(node: ir.Node, source: ir.Node) -> None:
     name, op = origin(source) or (name_of(source), source.op_type)
     node.metadata_props.update({_ORIGIN_NAME: name, _ORIGIN_OP: op})
+
+
+def settle(node: ir.Node) -> None:
+    """Mark a node that a rule wrote, and that no rule may rewrite again."""
+    node.metadata_props[_SETTLED] = ""
+
+
+def is_settled(node: ir.Node) -> bool:
+    return _SETTLED in node.metadata_props
+
+
+def is_always_true(body: ir.Graph) -> bool:
+    """Whether a Loop's body never ends the loop."""
+    source: ir.Value | None = body.outputs[0]
+    while (step := producer(source, "Identity")) is not None:
+        source = step.inputs[0]
+    tensor = None if source is None else ir.convenience.get_const_tensor(source)
+    return source is body.inputs[1] or (tensor is not None and bool(tensor.numpy().all()))
 
 
 def detach(node: ir.Node) -> None:

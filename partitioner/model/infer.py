@@ -11,18 +11,13 @@ import onnx
 import onnx_ir as ir
 
 from partitioner.model.extract import write_attributes
-from partitioner.model.graph import Model, attribute
+from partitioner.model.graph import Model
 from partitioner.model.kinds import UNKNOWN, Kind, kind_of
 from partitioner.model.opsets import schema
-from partitioner.model.vocabulary import ATTRIBUTES
+from partitioner.model.sizes import trusted
 from partitioner.model.weights import write_inline
 
 _DATA_ELEMENTS = 64  # constants this small may decide a shape
-# The inference of some rarer operators reads an unknown size as 0, and reports a wrong static one.
-_SOUND_WHEN_DYNAMIC = (ATTRIBUTES.keys() - {"Attention"}) | set(
-    """ConvInteger DynamicQuantizeLinear MatMulInteger OneHotEncoder OptionalGetElement
-    QLinearConv QLinearMatMul RandomNormalLike RandomUniformLike Scaler""".split()
-)
 
 
 class Inference:
@@ -70,18 +65,11 @@ class Inference:
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
             return nothing  # it may lie in a branch that never runs; ONNX Runtime will judge it
         kinds = [kind_of(found[name]) if name in found else UNKNOWN for name in proto.output]
-        dynamic = any(
-            kind_in(model, value).static is None for value in node.inputs if value is not None
-        )
-        if dynamic and node.op_type not in _SOUND_WHEN_DYNAMIC:
-            kinds = [kind._replace(dims=kind.dims and (None,) * len(kind.dims)) for kind in kinds]
-        if attribute(node, "ceil_mode") or (
-            attribute(node, "auto_pad", "NOTSET").startswith("SAME") and node.op_type != "Conv"
-        ):  # ONNX's sizes and ONNX Runtime's can differ here
-            kinds = [
-                k._replace(dims=k.dims and k.dims[:2] + (None,) * len(k.dims[2:])) for k in kinds
-            ]
-        return kinds
+        shapes = [kind_in(model, value).dims for value in node.inputs if value is not None]
+        return [
+            kind if kind.dims is None else kind._replace(dims=trusted(node, shapes, kind.dims))
+            for kind in kinds
+        ]
 
 
 def anonymous(model: Model, node: ir.Node) -> tuple[onnx.NodeProto, dict[str, onnx.TypeProto]]:

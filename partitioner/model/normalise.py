@@ -14,6 +14,7 @@ from partitioner.model.functions import inline
 from partitioner.model.graph import Model, Names, Reads, bodies, is_if, name_of, walk
 from partitioner.model.infer import kind_in
 from partitioner.model.kinds import kind_of, type_text
+from partitioner.model.lowering.mends.nan import tested_values
 from partitioner.model.lowering.rules import Lowering
 from partitioner.model.opsets import readable, schema
 from partitioner.model.protos import graphs_in, nodes_in
@@ -78,6 +79,7 @@ def simplify(
     keep: Callable[[ir.Node], bool],
     *,
     dequantize: bool = False,
+    halving: bool = False,
     literal: bool = False,
 ) -> None:
     """Fold, lower and prune in place. Nodes for which `keep` is true are not lowered.
@@ -85,7 +87,10 @@ def simplify(
     If `literal`, nothing is computed ahead: only Constant nodes become constants.
     """
     prune(model.graph)
-    Simplifier(model, Lowering(model, keep, dequantize), literal)(model.graph)
+    model.tested = tested_values(model.graph)
+    Simplifier(model, Lowering(model, keep, dequantize=dequantize, halving=halving), literal)(
+        model.graph
+    )
     prune(model.graph)
     model.signature.outputs[:] = [
         _refined(port, model, value)

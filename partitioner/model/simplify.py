@@ -37,7 +37,10 @@ class Simplifier:
         kinds = self._model.kinds
         for node in graph:
             if node.attributes and bodies(node):
-                self._control_flow(graph, node)
+                if (replacement := self._lower(node)) is not None:
+                    self._replace(graph, node, *replacement)
+                else:
+                    self._control_flow(graph, node)
                 continue
             kinds.update(zip(node.outputs, self._infer(node), strict=True))
             if (tensors := self._fold(node)) is not None:

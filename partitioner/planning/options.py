@@ -59,6 +59,7 @@ class Options:
     no_cache: bool = False
     jobs: int | None = None
     build_timeout: float = 1800
+    no_check: bool = False
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Options:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from partitioner.model.graph import Model, constant, walk, written
+from partitioner.model.graph import Model, constant, producer, walk, written
 from partitioner.model.precision import HALF_OPERANDS, SAFE
 from partitioner.planning.shapes.analysis import Analysis
 
@@ -81,6 +81,12 @@ def float32_reasons(
             reasons[node] = f"{tiny.name!r} never rose above {peaks[tiny]:.3g} on the samples"
         elif not angles.isdisjoint(outputs):
             reasons[node] = "its result is part of an angle"
+        elif node.op_type == "BatchNormalization" and any(
+            v.const_value is None for v in inputs[1:]
+        ):
+            reasons[node] = "TensorRT would round its epsilon to float16"
+        elif node.op_type == "Sub" and exact.issuperset(inputs) and producer(inputs[1], *_COUNTS):
+            reasons[node] = "it takes the fraction of a number that is rounded"
         elif inherited:
             reasons[node] = "it reads a value that can lie outside the range of float16"
         elif not exact.isdisjoint(outputs) and node.op_type not in _SHRINKS - {"Div"}:

@@ -10,10 +10,21 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from partitioner.engines.flavour import Toolchain
 from partitioner.model import vocabulary
-from partitioner.model.graph import RANDOM, Model, attribute, constant, is_if, operand, written
+from partitioner.model.graph import (
+    RANDOM,
+    Model,
+    attribute,
+    constant,
+    is_always_true,
+    is_if,
+    operand,
+    written,
+)
 from partitioner.model.kinds import element_name
 from partitioner.model.opsets import schema
+from partitioner.planning.releases import release_fault
 from partitioner.planning.shapes.analysis import Analysis
 from partitioner.planning.shapes.compute import windows
 from partitioner.planning.shapes.facts import Operands
@@ -35,6 +46,7 @@ _THROUGH_FLOAT = frozenset(
 class Rules:
     model: Model
     analysis: Analysis
+    toolchain: Toolchain
     plugins: bool  # the user loaded plugins, so the parser may know foreign operators
 
     def __call__(self, node: ir.Node, *, shapes_known: bool = True) -> Rejection | None:
@@ -164,12 +176,13 @@ def _ceil_mode(rules: Rules, node: ir.Node) -> str | None:
         axes = windows(Operands(rules.analysis, node), list(attribute(node, "kernel_shape", ())))
     except (Unknowable, IndexError):
         return words
+    divides_by_window = node.op_type == "LpPool" or attribute(node, "count_include_pad")
     for size, stride, extent, before, after in axes:
         # Whether it happens depends only on the size modulo the stride.
         for length in range(lo(size), int(min(hi(size), lo(size) + extent + stride)) + 1):
             start = -(-(length + before + after - extent) // stride) * stride
             overhangs = start + extent > length + before + after
-            if start >= length + before or (overhangs and attribute(node, "count_include_pad")):
+            if start >= length + before or (overhangs and divides_by_window):
                 return words
     return None
 
@@ -183,14 +196,9 @@ def _nonpad_lengths(rules: Rules, node: ir.Node) -> str | None:
 def _early_exit(rules: Rules, node: ir.Node) -> str | None:
     if node.op_type != "Loop" or len(node.outputs) <= len(node.inputs) - 2:
         return None
-    body = attribute(node, "body")
-    source = body.outputs[0]
-    while source.const_value is None and (step := source.producer()) and step.op_type == "Identity":
-        source = step.inputs[0]
-    conditions = [
-        constant(v) for v in (operand(node, 1), source) if v is not None and v is not body.inputs[1]
-    ]
-    if all(condition is not None and condition.all() for condition in conditions):
+    first = constant(operand(node, 1))
+    starts = operand(node, 1) is None or (first is not None and first.all())
+    if starts and is_always_true(attribute(node, "body")):
         return None
     return (
         "the loop can end early, and TensorRT would still give its scan outputs the full trip count"
@@ -218,6 +226,11 @@ _RULES: list[tuple[Reason, Callable[[Rules, ir.Node], str | None]]] = [
     (Reason.RANK, _ranks),
     (Reason.RANGE, _ranges),
     (Reason.RANK, _branch_ranks),
+    (Reason.MISTRANSLATED, lambda rules, node: rules.model.mistranslated.get(node)),
+    (
+        Reason.MISTRANSLATED,
+        lambda rules, node: release_fault(rules.toolchain, rules.analysis, node),
+    ),
     (Reason.MISTRANSLATED, _integers_through_float),
     (Reason.MISTRANSLATED, _ceil_mode),
     (Reason.MISTRANSLATED, _nonpad_lengths),

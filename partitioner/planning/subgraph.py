@@ -74,4 +74,7 @@ class Subgraphs:
             for value in outputs
         ]
         shapes, values = self.shape_ranges(inputs), self.value_ranges(inputs)
-        return engine_form(twin, shapes, values, certain, build=build, tf32=self.tf32)
+        strict = self.model.tests_for_nan
+        return engine_form(
+            twin, shapes, values, certain, build=build, tf32=self.tf32, strict_nans=strict
+        )

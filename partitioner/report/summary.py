@@ -53,6 +53,7 @@ def _lines(plan: Plan) -> Iterator[str]:
     summary, flat = plan.summary, list(all_blocks(plan.blocks))
     cached = f", {summary.cache_hits} from the cache" if summary.cache_hits else ""
     yield f"Engines:    {summary.engines} (lower bound {summary.engine_lower_bound}){cached}"
+    yield from _checks([block for block in flat if block.engine is not None])
     if kernels := sum(block.device == "cuda" for block in flat):
         yield f"Kernels:    {kernels}"
     share = min(summary.gpu_flop_share, 0.999) if plan.fallbacks else summary.gpu_flop_share
@@ -94,6 +95,20 @@ def _lines(plan: Plan) -> Iterator[str]:
             f"  {duration(advice.predicted_gain_us):>9}  {advice.text}" for advice in plan.advice
         )
     yield from (f"Note: {note}" for note in plan.notes)
+
+
+def _checks(engines: list[Block]) -> Iterator[str]:
+    groups: dict[tuple[str | None, str], list[str]] = defaultdict(list)
+    for block in engines:
+        groups[block.checked, block.check_note].append(block.id)
+    for (checked, note), ids in groups.items():
+        count = f"{len(ids)} of {len(engines)}"
+        if checked == "none":
+            yield f"Unchecked:  {count} ({', '.join(ids)}): {note}"
+        elif checked == "gpu":
+            yield f"Checked:    {count} on the GPU, {note}"
+        else:
+            yield f"Checked:    {count} by TensorRT's parsed network, with no GPU, {note}"
 
 
 def _counted(ops: Iterable[str]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -15,9 +16,9 @@ from partitioner.model.vocabulary import ATTRIBUTES, TYPES
 
 
 def trilu(e: Emitter) -> Results:
-    """TensorRT takes a missing `upper` to be 0; ONNX says 1."""
-    e.node.attributes.setdefault("upper", ir.AttrInt64("upper", 1))
-    raise NotCovered
+    require("upper" not in e.node.attributes)
+    e.mends("TensorRT takes a missing `upper` to be 0; ONNX says 1")
+    return e.amended(upper=1)
 
 
 def add_zeros(e: Emitter) -> Results:
@@ -34,8 +35,16 @@ def add_zeros(e: Emitter) -> Results:
 
 def layer_norm(e: Emitter) -> Results:
     """TensorRT has the first output only."""
-    require(len(e.node.outputs) > 1)
-    return function_body(e)
+    require(len(e.node.outputs) > 1 and e.attribute("stash_type", 1) == ir.DataType.FLOAT)
+    x, dtype = e.input(0), ir.DataType.from_numpy(e.float_type())
+    axes = list(range(e.attribute("axis", -1) % e.rank(x), e.rank(x)))
+    wide = e.cast(x, ir.DataType.FLOAT)
+    centred = e("Sub", wide, mean := e.reduce("ReduceMean", wide, axes))
+    variance = e.reduce("ReduceMean", e("Mul", centred, centred), axes)
+    epsilon = e.const(e.attribute("epsilon", 1e-5), np.float32)
+    inverse = e("Reciprocal", e("Sqrt", e("Add", variance, epsilon)))
+    y = e("Mul", e.cast(e("Mul", centred, inverse), dtype), e.input(1))
+    return [e.add(y, e.optional(2)), mean, inverse]
 
 
 def attention(e: Emitter) -> Results:

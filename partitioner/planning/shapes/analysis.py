@@ -231,10 +231,10 @@ class Analysis:
                 return None
             unbounded = Atom(0, 1, math.inf, True, frozenset({value}))
             return tuple(symbol(unbounded) if size is None else size for size in kind.dims)
-        sizes = []
-        for axis in range(ranks.pop()):
+        sizes, rank = [], ranks.pop()
+        for axis in range(rank):
             series = {run: shape[axis] for run, shape in runs.items()}
-            if kind.dims is not None and kind.dims[axis] is not None:
+            if kind.dims is not None and len(kind.dims) == rank and kind.dims[axis] is not None:
                 sizes.append(kind.dims[axis])
             else:
                 sizes.append(self._sampled_size(node, value, series))

@@ -118,9 +118,16 @@ def _slide(x: Operands, kernel: list[Size]) -> list[Size]:
             sizes.append(ceil_divide(size, stride))
         elif x.attribute("ceil_mode"):  # a window may not start in the padding
             sizes.append(minimum(ceil_divide(span, stride) + 1, ceil_divide(size + before, stride)))
+        elif x.node.op_type.endswith("Pool") and lo(span) < 0:
+            sizes.append(monotone("windows", _short_windows, span, stride))
         else:
             sizes.append(maximum(floor_divide(span, stride) + 1, 1))
     return sizes
+
+
+def _short_windows(span: float, stride: int) -> float:
+    """ONNX Runtime pools an axis shorter than the window too, and divides towards zero."""
+    return max((floor(span / stride) if span >= 0 else -floor(-span / stride)) + 1, 0)
 
 
 @shape_rule("Conv ConvInteger QLinearConv")

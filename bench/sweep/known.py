@@ -1,0 +1,55 @@
+"""The differences that remain. docs/checking.md lists each, and a test holds it to that."""
+
+import numpy as np
+
+from partitioner.compare import EXACT, compare
+from partitioner.engines.check import SUMS
+
+REFUSES = "An engine refuses some sizes at which ONNX Runtime runs"
+EMPTY_MEAN = "The mean of no elements is NaN in an engine, and 0 in ONNX Runtime"
+WIDE_INTEGERS = "ONNX Runtime reduces integers in floating point"
+ORDER = "The order of a sum or a product matters"
+ORT_OVERFLOWS = "ONNX Runtime overflows or cancels where an engine does not"
+ORT_SIGN = "ONNX Runtime gives the wrong Sign for some int64 values past int32"
+INFINITE_MEAN = "The mean that LayerNormalization returns for a row with an infinity"
+
+KNOWN = [REFUSES, EMPTY_MEAN, WIDE_INTEGERS, ORDER, ORT_OVERFLOWS, ORT_SIGN, INFINITE_MEAN]
+
+
+def explain_failure(case, feed, words):
+    """The builder has checked the opt shapes. At others, a refusal makes the twin run."""
+    by_shape = ("pooling", "deconvolution", "recurrence", "topk", "shuffle")
+    if feed is not case.feeds[0] and any(f"'s {layer} layer" in words for layer in by_shape):
+        return REFUSES
+    return None
+
+
+def explain(case, feed, name, actual, expected):
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return None
+    op, x = case.op, feed.get("x0", np.zeros(1))
+    with np.errstate(all="ignore"):
+        magnitude = np.abs(x.astype(np.float64))
+        bound = {
+            "ReduceProd": np.maximum(magnitude, 1).prod(),
+            "ReduceSumSquare": (magnitude**2).sum(),
+        }.get(op, magnitude.sum())
+    if op == "ReduceMean" and not x.size:
+        return EMPTY_MEAN
+    if op.startswith("Reduce") and x.dtype.kind == "i" and op not in ("ReduceMax", "ReduceMin"):
+        return WIDE_INTEGERS if bound > min(2**53, np.iinfo(x.dtype).max) else None
+    if op == "Sign" and x.dtype == np.int64 and np.array_equal(actual, np.sign(x)):
+        return ORT_SIGN
+    if op == "LayerNormalization" and name == "y1" and np.isinf(x).any():
+        return INFINITE_MEAN
+    if x.dtype.kind != "f":
+        return None
+    if op == "ReduceLogSumExp" and np.isfinite(actual).sum() > np.isfinite(expected).sum():
+        return ORT_OVERFLOWS
+    if case.regime != "extreme":
+        return None
+    if op == "LRN" and np.isfinite(actual).all():  # it keeps a running sum of squares
+        return ORT_OVERFLOWS
+    if op in ("ReduceProd", "ReduceLogSum"):
+        return ORDER
+    return ORDER if op in SUMS and compare(actual, expected, EXACT).relative < 2**-16 else None

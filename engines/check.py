@@ -1,0 +1,237 @@
+"""Compares what TensorRT parsed with what the model means. This runs in the worker.
+
+First the network's outputs are compared with the twin's. Unless that settles it, each node runs on
+ONNX Runtime with the very operands that the network gave it. So no error carries from one node to
+the next: rounding that the model magnifies blames nothing, and every wrong node shows at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from partitioner.compare import EXACT, FLOAT16, FLOAT32, Tolerance, allowing_for, compare
+from partitioner.engines.builder import Builder, Refused
+from partitioner.engines.cpu import OrtError
+from partitioner.engines.network.evaluate import Evaluator
+from partitioner.engines.network.graph import Array, RunFailure, Unevaluable
+from partitioner.engines.network.read import read_network
+from partitioner.engines.request import Departure, Finding, Request
+from partitioner.engines.twin import Twin, has_body, reads, within
+
+# These add terms that may cancel, so their error is judged by how far rounding moves them.
+SUMS = frozenset(
+    """Attention AveragePool BatchNormalization Conv ConvTranspose CumSum Einsum GRU Gemm
+    GlobalAveragePool GridSample GroupNormalization If InstanceNormalization LSTM
+    LayerNormalization Loop MatMul Mean MeanVarianceNormalization RNN ReduceLogSum ReduceLogSumExp
+    ReduceMean ReduceSum Resize RotaryEmbedding STFT Scan Sum""".split()
+)
+# ONNX Runtime computes these to a few roundings of 1, however small the result is.
+_APPROXIMATED = frozenset(
+    """BlackmanWindow Celu Cos Elu Erf GRU Gelu HammingWindow HannWindow HardSigmoid HardSwish LSTM
+    Mish RNN Selu Sigmoid Sin Softplus Swish Tanh""".split()
+)
+_RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
+_NOISE_TRIALS = 4
+_JUMP = 0.02  # more than this is another branch or trip count, not noise
+
+
+def evaluator_of(builder: Builder, request: Request, folder: Path) -> Evaluator:
+    try:
+        network, parser = builder.parse(request, folder)
+    except Refused as refusal:
+        raise Unevaluable(f"TensorRT does not parse it: {refusal}") from refusal
+    weights = Twin(request.model, folder).constant
+    return Evaluator(read_network(builder.trt, network, parser, weights))
+
+
+def examine(
+    builder: Builder, request: Request, folder: Path, inputs: Sequence[Array], generated: bool
+) -> Finding:
+    twin = Twin(request.model, folder)
+    try:
+        expected = twin.run(inputs, may_hang=generated)
+    except OrtError as error:
+        return Finding(unchecked=f"its twin fails: {error}", inputs_at_fault=True)
+    try:
+        return _examine(evaluator_of(builder, request, folder), twin, inputs, expected, generated)
+    except Unevaluable as error:
+        return Finding(unchecked=str(error))
+
+
+def node_tolerance(op: str, *, half: bool) -> Tolerance:
+    """A recurrence rounds its gates, which lie near 1, at every step."""
+    one_rounding = 2.0**-24 if op in _APPROXIMATED else 0
+    atol = 2 * 2.0**-11 if half and op in _RECURRENT else 16 * one_rounding
+    return Tolerance((FLOAT16 if half else FLOAT32).rtol, atol)
+
+
+def _examine(
+    evaluator: Evaluator,
+    twin: Twin,
+    inputs: Sequence[Array],
+    expected: list[Array],
+    generated: bool,
+) -> Finding:
+    try:
+        actual = evaluator.run(inputs)
+    except RunFailure:
+        actual = []
+    whole = compare(actual, expected, FLOAT32)
+    if whole.passed and all(map(_is_telling, expected)):
+        return Finding()
+
+    walk = _Walk(evaluator, twin, skips_nan=generated or whole.passed)
+    departures = list(walk.departures(inputs))
+    overflowed = any(
+        own.shape == wanted.shape and (np.isfinite(wanted) & ~np.isfinite(own)).any()
+        for own, wanted in zip(actual, expected, strict=False)
+    )
+    if not departures and overflowed and not generated:
+        departures = walk.overflows
+    if departures or walk.compared:
+        return Finding(departures, inputs_at_fault=generated and any(map(_has_nan, expected)))
+    return Finding(unchecked="its results are empty or not finite", inputs_at_fault=True)
+
+
+def _has_nan(output: Array) -> bool:
+    return bool(np.isnan(output).any())
+
+
+def _is_telling(output: Array) -> bool:
+    """Labels, masks and constants come out the same after many errors."""
+    return output.dtype.kind == "f" and output.size > 1 and bool(output.min() < output.max())
+
+
+@dataclass
+class _Walk:
+    """Goes through the twin's nodes and the network's layers side by side."""
+
+    evaluator: Evaluator
+    twin: Twin
+    skips_nan: bool  # NaN and infinity that the model's real inputs may never cause blame nothing
+
+    def __post_init__(self) -> None:
+        self.compared = 0
+        self.overflows: list[Departure] = []  # where float16 first overflows, and who reads that
+        self._overflowed: set[str] = set()
+
+    def departures(self, inputs: Sequence[Array]) -> Iterator[Departure]:
+        graph = self.twin.proto.graph
+        values = {port.name: array for port, array in zip(graph.input, inputs, strict=True)}
+        # The parser names a tensor after its value, unless one tensor serves two values.
+        named = {name for node in graph.node for name in node.output}
+        named.intersection_update(tensor.name for tensor in self.evaluator.traced)
+        trace = self.evaluator.trace(inputs)
+        ahead: dict[str, Array] = {}
+        last_read = {name: index for index, node in enumerate(graph.node) for name in reads(node)}
+        for index, node in enumerate(graph.node):
+            operands = self.twin.operands(node, values)
+            try:
+                expected = self.twin.run_node(node, operands)
+            except OrtError:
+                return  # an earlier difference has led the network astray
+            try:
+                while not all(name in ahead for name in expected if name in named):
+                    tensor, array = next(trace)
+                    if tensor.name in named:
+                        ahead[tensor.name] = array
+                for _ in trace if index == len(graph.node) - 1 else ():
+                    pass  # assertions may remain
+            except RunFailure as failure:
+                yield Departure(index, str(failure))
+                return
+            actual = {name: ahead.pop(name) for name in expected if name in named}
+            if words := self._difference(node, operands, actual, expected):
+                self.skips_nan = True
+                yield Departure(index, words)
+            self._note_overflow(index, operands, actual)
+            values.update(expected | actual)
+            for name in (*operands, *expected):
+                if last_read.get(name, 0) <= index:
+                    values.pop(name, None)
+
+    def _difference(
+        self,
+        node: onnx.NodeProto,
+        operands: dict[str, Array],
+        actual: dict[str, Array],
+        expected: dict[str, Array],
+    ) -> str:
+        half = any(array.dtype == np.float16 for array in (*operands.values(), *actual.values()))
+        allowed = node_tolerance(node.op_type, half=half or _casts_to_half(node))
+        for name, array in actual.items():
+            noise = self._noise(node, operands, name, expected[name], allowed)
+            found = allowing_for(noise, array, expected[name], allowed)
+            if found.passed:
+                self.compared += found.compared
+            elif not (self.skips_nan and _is_undefined(node, operands, expected[name])):
+                return f"in TensorRT's network, '{name}' {found}"
+        return ""
+
+    def _noise(
+        self,
+        node: onnx.NodeProto,
+        operands: dict[str, Array],
+        name: str,
+        expected: Array,
+        allowed: Tolerance,
+    ) -> Iterator[tuple[Any, Any, str]]:
+        """The node's result again, with each float operand moved by a few roundings."""
+        random = np.random.default_rng(0)
+        step = 2.0**-10 if allowed.rtol > FLOAT32.rtol else 2.0**-21
+        for _ in range(_NOISE_TRIALS if node.op_type in SUMS else 0):
+            moved = dict(operands)
+            for own, array in operands.items():
+                if array.dtype.kind == "f" and not (
+                    node.op_type == "Resize" and own != node.input[0]
+                ):
+                    factor = 1 + step * random.choice([-1, 1], array.shape)
+                    with np.errstate(over="ignore"):
+                        moved[own] = np.asarray(array * factor, array.dtype)
+            try:
+                other = self.twin.run_node(node, moved)[name]
+            except OrtError:
+                return
+            if not has_body(node) or compare(other, expected, EXACT).overall < _JUMP:
+                yield other, expected, "rounding alone moves it"
+
+    def _note_overflow(
+        self, index: int, operands: dict[str, Array], results: dict[str, Array]
+    ) -> None:
+        """ONNX Runtime keeps float16 in float32 between nodes, so the twin may not overflow."""
+        source = next((name for name in operands if name in self._overflowed), None)
+        for name, array in results.items():
+            if array.dtype == np.float16 and np.isinf(array).any() and _finite(operands):
+                self._overflowed.add(source := name)
+        if source is not None:
+            self.overflows.append(Departure(index, f"'{source}' overflows float16"))
+
+
+def _finite(operands: dict[str, Array]) -> bool:
+    return all(np.isfinite(array).all() for array in operands.values())
+
+
+def _is_undefined(node: onnx.NodeProto, operands: dict[str, Array], result: Array) -> bool:
+    """Whether the node reads NaN or infinity, or casts a float that its integer cannot hold."""
+    if node.op_type == "Cast" and result.dtype.kind in "iu":
+        limits, source = np.iinfo(result.dtype), operands[node.input[0]]
+        return (
+            source.dtype.kind == "f"
+            and not ((source > limits.min - 1.0) & (source < limits.max + 1.0)).all()
+        )
+    return not _finite(operands)
+
+
+def _casts_to_half(node: onnx.NodeProto) -> bool:
+    """Whether a body of the node computes in float16."""
+    return any(
+        inner.op_type == "Cast" and found.name == "to" and found.i == onnx.TensorProto.FLOAT16
+        for inner in within(node)
+        for found in inner.attribute
+    )

@@ -1,0 +1,200 @@
+"""Runs a network on the CPU. Each tensor is rounded to its type, and freed after its last use."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from partitioner.engines.network import arithmetic, boxes, indexing, sampling, sums, windows
+from partitioner.engines.network.graph import (
+    Array,
+    Layer,
+    Network,
+    Rounding,
+    Tensor,
+    Unevaluable,
+    demand,
+)
+from partitioner.engines.network.program import Program, Region, compile_network
+
+Values = dict[Tensor, Array]
+
+# These only move elements. The others read float16 as float32, and are rounded once, at the end.
+_MOVING = indexing.LAYERS
+_COMPUTING = arithmetic.LAYERS | boxes.LAYERS | sampling.LAYERS | sums.LAYERS | windows.LAYERS
+_PRODUCTS = frozenset({"CONVOLUTION", "DECONVOLUTION", "EINSUM", "MATRIX_MULTIPLY"})
+_MOST_TRIPS = 100_000
+AS_TYPED = Rounding()
+
+
+class Evaluator:
+    """May be called from many threads."""
+
+    def __init__(self, network: Network) -> None:
+        self.network, self._program = network, compile_network(network)
+        for layer in network.layers:
+            if not (layer.owner or layer.kind in _MOVING or layer.kind in _COMPUTING):
+                raise Unevaluable(f"the evaluator has no {layer.kind} layer")
+
+    @property
+    def traced(self) -> list[Tensor]:
+        """What `trace` yields: all that the outputs need, outside loops and branches."""
+        return [tensor for step, _ in self._program.steps for tensor in step.outputs]
+
+    def run(self, inputs: Sequence[Array], rounding: Rounding = AS_TYPED) -> list[Array]:
+        """The outputs, for inputs in the network's order. They may share the inputs' memory."""
+        values = dict(zip(self.network.inputs, inputs, strict=True))
+        results = _Run(rounding).results(self._program, values)
+        with np.errstate(all="ignore"):
+            return [
+                np.asarray(array, tensor.dtype, order="C")
+                for tensor, array in zip(self.network.outputs, results, strict=True)
+            ]
+
+    def trace(self, inputs: Sequence[Array]) -> Iterator[tuple[Tensor, Array]]:
+        values = dict(zip(self.network.inputs, inputs, strict=True))
+        return _Run(AS_TYPED).steps(self._program, values)
+
+
+class _Run:
+    def __init__(self, rounding: Rounding) -> None:
+        self._rounding = rounding
+        self._random = np.random.default_rng(rounding.seed) if rounding.seed else None
+
+    def results(self, program: Program, given: Values) -> list[Array]:
+        values = dict(given)
+        for _ in self.steps(program, values):
+            pass
+        return [values[tensor] for tensor in program.results]
+
+    def steps(self, program: Program, values: Values) -> Iterator[tuple[Tensor, Array]]:
+        for step, expired in program.steps:
+            with np.errstate(all="ignore"):
+                if isinstance(step, Layer):
+                    results = self._layer(step, values)
+                else:
+                    outer = {tensor: values[tensor] for tensor in step.reads}
+                    results = (self._loop if step.is_loop else self._conditional)(step, outer)
+                for tensor, result in zip(step.outputs, results, strict=True):
+                    values[tensor] = self._stored(tensor, result)
+            for tensor in step.outputs:
+                yield tensor, values[tensor]
+            for tensor in expired:
+                del values[tensor]
+
+    def _stored(self, tensor: Tensor, result: Any) -> Array:
+        wide = tensor.dtype == np.float16 and not self._rounding.half
+        array = np.asarray(result, np.float32 if wide else tensor.dtype)
+        if tensor.shape not in (None, array.shape) and not _fits(array.shape, tensor.shape or ()):
+            kind = tensor.writer.kind if tensor.writer else "input"
+            raise Unevaluable(
+                f"the evaluator's {kind} layer gives the shape {array.shape}, and TensorRT's gives "
+                f"{tensor.shape}"
+            )
+        return array
+
+    def _layer(self, layer: Layer, values: Values) -> Sequence[Any]:
+        inputs = [None if tensor is None else values[tensor] for tensor in layer.inputs]
+        try:
+            if layer.kind in _MOVING:
+                result = _MOVING[layer.kind](layer, *inputs)
+            else:
+                result = self._computed(layer, inputs)
+        except (ValueError, IndexError) as error:  # NumPy's, at operands that no `demand` foresaw
+            raise Unevaluable(f"the evaluator fails on a {layer.kind} layer: {error}") from error
+        return result if isinstance(result, tuple) else (result,)
+
+    def _computed(self, layer: Layer, inputs: list[Array | None]) -> Any:
+        dtype = layer.outputs[0].dtype
+        tf32 = self._rounding.tf32 and layer.kind in _PRODUCTS and dtype == np.float32
+        if "kernel_size_nd" in layer.settings:  # its weights are either settings or inputs
+            x, kernel, bias = [*inputs, None, None][:3]
+            inputs = [x, layer.settings.get("kernel", kernel), layer.settings.get("bias", bias)]
+        if tf32:
+            inputs = [*map(_to_tf32, inputs[:2]), *inputs[2:]]
+        result = _COMPUTING[layer.kind](layer, *map(_widened, inputs))
+        narrow = tf32 or (dtype == np.float16 and layer.kind != "CAST")
+        if self._random is not None and (narrow or layer.kind in _PRODUCTS):
+            step = 2.0**-11 if narrow else 2.0**-22
+            return result * (1 + step * self._random.uniform(-1, 1, np.shape(result)))
+        return result
+
+    def _conditional(self, region: Region, values: Values) -> list[Array]:
+        for layer in region.layers("CONDITIONAL_INPUT"):
+            values[layer.outputs[0]] = values[layer.reads[0]]
+        condition = values[region.layers("CONDITION")[0].reads[0]]
+        return self.results(region.programs[0 if condition.item() else 1], values)
+
+    def _loop(self, region: Region, values: Values) -> list[Array]:
+        test, body = region.programs
+        recurrences, iterators = region.layers("RECURRENCE"), region.layers("ITERATOR")
+        rows: dict[Layer, list[Array]] = {
+            layer: [] for layer in region.exits if layer["kind"] != "LAST_VALUE"
+        }
+        counts = [
+            values[layer.reads[0]].item()
+            for layer in region.layers("TRIP_LIMIT")
+            if layer["kind"] == "COUNT"
+        ]
+        values.update((layer.outputs[0], values[layer.reads[0]]) for layer in recurrences)
+        for trip in range(counts[0]) if counts else itertools.count():
+            if not all(self.results(test, values)):
+                break
+            if trip == _MOST_TRIPS:
+                raise Unevaluable(f"a loop goes on past {_MOST_TRIPS:,} iterations")
+            for layer in iterators:
+                values[layer.outputs[0]] = _item(layer, values[layer.reads[0]], trip)
+            results = iter(self.results(body, values))
+            for layer, result in zip(recurrences, results, strict=False):
+                demand(
+                    result.shape == values[layer.outputs[0]].shape,
+                    layer,
+                    "a carried value changes its shape",
+                )
+                values[layer.outputs[0]] = result
+            for own, result in zip(rows.values(), results, strict=True):
+                own.append(result)
+        return [
+            _stacked(layer, rows[layer], values[layer.reads[1]].item())
+            if layer in rows
+            else values[layer.reads[0]]
+            for layer in region.exits
+        ]
+
+
+def _fits(shape: tuple[int, ...], stated: tuple[int, ...]) -> bool:
+    return len(shape) == len(stated) and all(
+        wanted in (-1, size) for size, wanted in zip(shape, stated, strict=True)
+    )
+
+
+def _widened(array: Array | None) -> Array | None:
+    return array.astype(np.float32) if array is not None and array.dtype == np.float16 else array
+
+
+def _to_tf32(array: Array | None) -> Array | None:
+    if array is None or array.dtype != np.float32:
+        return array
+    rounded = (array.view(np.uint32) + np.uint32(1 << 12)) & np.uint32(0xFFFFE000)
+    return np.where(np.isfinite(array), np.asarray(rounded).view(np.float32), array)
+
+
+def _item(layer: Layer, array: Array, trip: int) -> Array:
+    demand(trip < array.shape[layer["axis"]], layer, "the loop runs past the end of its input")
+    return np.asarray(array.take(-1 - trip if layer["reverse"] else trip, layer["axis"]))
+
+
+def _stacked(layer: Layer, rows: list[Array], length: int) -> Array:
+    """TensorRT leaves the rows that no iteration wrote unspecified; here they are zero."""
+    demand(length >= len(rows), layer, f"{len(rows)} iterations do not fit in {length} rows")
+    row = layer.reads[0]
+    if not rows and (row.shape is None or -1 in row.shape):
+        raise Unevaluable("a loop that never ran does not show the shape of its rows")
+    shape, dtype = (rows[0].shape, rows[0].dtype) if rows else (row.shape or (), row.dtype)
+    result = np.zeros((length, *shape), dtype)
+    if rows:
+        result[: len(rows)] = rows
+    return np.moveaxis(result[::-1] if layer["kind"] == "REVERSE" else result, 0, layer["axis"])

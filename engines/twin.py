@@ -1,0 +1,98 @@
+"""A request's model on ONNX Runtime: whole, or one node at a time. This runs in the worker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from partitioner.engines.cpu import OrtModel, Settings
+from partitioner.engines.network.graph import Array
+
+_SETTINGS = Settings(optimise=False)
+_ONE_THREAD = Settings(optimise=False, threads=1)  # there are many such sessions at once
+_ENDLESS_SECONDS = 10  # a Loop need not end on generated inputs
+
+
+class Twin:
+    def __init__(self, model: bytes, folder: Path) -> None:
+        self._bytes, self._folder = model, folder
+        self._sessions: dict[bytes, OrtModel] = {}
+
+    @cached_property
+    def proto(self) -> onnx.ModelProto:
+        return onnx.ModelProto.FromString(self._bytes)
+
+    @cached_property
+    def constants(self) -> dict[str, onnx.TensorProto]:
+        return {tensor.name: tensor for tensor in self.proto.graph.initializer}
+
+    def constant(self, name: str) -> Array:
+        """Read anew each time, so that the weights are never all held."""
+        tensor = onnx.TensorProto()
+        tensor.CopyFrom(self.constants[name])
+        array = onnx.numpy_helper.to_array(tensor, str(self._folder))
+        return array.astype(np.int8) if tensor.data_type == onnx.TensorProto.INT4 else array
+
+    def run(self, inputs: Sequence[Array], *, may_hang: bool) -> list[Array]:
+        graph, session = self.proto.graph, OrtModel(self._bytes, _SETTINGS, self._folder)
+        feed = {port.name: array for port, array in zip(graph.input, inputs, strict=True)}
+        if may_hang and any(inner.op_type == "Loop" for n in graph.node for inner in within(n)):
+            return session.run_within(feed, _ENDLESS_SECONDS)
+        return session.run(feed)
+
+    def operands(self, node: onnx.NodeProto, values: Mapping[str, Array]) -> dict[str, Array]:
+        """All that the node reads from the graph, constants included."""
+        return {
+            name: values[name] if name in values else self.constant(name)
+            for name in reads(node)
+            if name in values or name in self.constants
+        }
+
+    def run_node(self, node: onnx.NodeProto, operands: Mapping[str, Array]) -> dict[str, Array]:
+        """Nodes that differ only in their names and operands share one session."""
+        model = onnx.ModelProto(ir_version=self.proto.ir_version)
+        model.opset_import.extend(self.proto.opset_import)
+        model.graph.name = "node"
+        model.graph.node.append(node)
+        alone, outputs = model.graph.node[0], [name for name in node.output if name]
+        alias = {name: name for name in (*operands, *outputs)}
+        if not has_body(node):
+            alias = {name: f"v{number}" for number, name in enumerate(alias)}
+            alone.name = node.op_type
+            alone.input[:] = [name and alias[name] for name in node.input]
+            alone.output[:] = [name and alias[name] for name in node.output]
+        feed = {}
+        for name, array in operands.items():
+            if name in self.constants and self.constants[name].data_type == onnx.TensorProto.INT4:
+                model.graph.initializer.append(self.constants[name])  # NumPy cannot feed it
+                model.graph.initializer[-1].name = alias[name]
+                continue
+            dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            model.graph.input.append(onnx.helper.make_tensor_value_info(alias[name], dtype, None))
+            feed[alias[name]] = np.asarray(array, order="C")
+        model.graph.output.extend(onnx.ValueInfoProto(name=alias[name]) for name in outputs)
+        if (key := model.SerializeToString()) not in self._sessions:
+            self._sessions[key] = OrtModel(key, _ONE_THREAD, self._folder)
+        session = self._sessions.pop(key) if model.graph.initializer else self._sessions[key]
+        return dict(zip(outputs, session.run(feed), strict=True))
+
+
+def has_body(node: onnx.NodeProto) -> bool:
+    return any(found.HasField("g") for found in node.attribute)
+
+
+def within(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """The node, and those in its bodies."""
+    yield node
+    for found in node.attribute:
+        for inner in found.g.node:
+            yield from within(inner)
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """Names from inside its bodies are among them; names are unique across scopes."""
+    return list(dict.fromkeys(name for inner in within(node) for name in inner.input if name))

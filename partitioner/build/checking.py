@@ -1,0 +1,227 @@
+"""Checks the numbers of one engine: on its parsed network, and on a GPU where there is one."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import onnx
+
+from partitioner import compare as comparing
+from partitioner import engines
+from partitioner.build.service import NotEvaluated, Service
+from partitioner.bundle.format import Checked
+from partitioner.bundle.reader import MODELS, sha256
+from partitioner.compare import FLOAT16, FLOAT32, Difference, Tolerance, allowing_for
+from partitioner.engines import cpu
+from partitioner.engines.form import Form
+from partitioner.engines.network.graph import Array, Rounding
+from partitioner.engines.request import Departure, Packed, Request, input_name
+from partitioner.engines.runner import EngineFailure, Loader, ShapeRefused
+from partitioner.engines.single import SingleEngine
+from partitioner.errors import DeviceError
+from partitioner.kernels.device import open_device
+from partitioner.model import limits
+from partitioner.model.kinds import numpy_type
+from partitioner.model.protos import graphs_in, nodes_in, tensors_in
+
+Inputs = Sequence[Array]
+
+_PRODUCTS = frozenset("Attention Conv ConvTranspose Einsum GRU Gemm LSTM MatMul RNN STFT".split())
+_NOISE_SEEDS = (1, 2, 3)
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    checked: Checked = "none"
+    note: str = ""  # on which inputs, or why on none
+    departures: list[Departure] = []  # nodes that the network computes wrongly
+    wrong: str = ""  # how the engine differs on the GPU, where the network does not
+    broken: str = ""  # why the engine does not run on the GPU
+
+
+SKIPPED = Verdict(note="--no-check was given")
+
+
+class EngineChecker:
+    """May be called from many threads."""
+
+    def __init__(self, service: Service, plugins: tuple[str, ...]) -> None:
+        self._service, self._plugins = service, plugins
+        self._verdicts: dict[str, Verdict] = {}
+        self._gpu_lock = threading.Lock()
+
+    def check(self, form: Form, engine: Path, samples: Sequence[Inputs]) -> Verdict:
+        """Every sample is compared. Generated inputs are, only if no sample shows anything."""
+        verdict = self._remembered(form.request, engine, samples)
+        return msgspec.structs.replace(verdict, note=form.restore(verdict.note))
+
+    def _remembered(self, request: Request, engine: Path, samples: Sequence[Inputs]) -> Verdict:
+        service, key = self._service, self._key(request, samples)
+        if key in self._verdicts:
+            return self._verdicts[key]
+        if service.cache is not None and (record := service.cache.get("check", key)) is not None:
+            return msgspec.msgpack.decode(record, type=Verdict)
+        verdict, lasting = self._check(request, engine, samples)
+        service.had_trouble |= not lasting
+        if service.cache is not None and lasting:
+            service.cache.put("check", key, msgspec.msgpack.encode(verdict))
+        self._verdicts[key] = verdict
+        return verdict
+
+    @cached_property
+    def _loader(self) -> Loader | None:
+        try:
+            return Loader(self._service.toolchain, open_device(0), self._plugins)
+        except DeviceError:
+            return None
+
+    def _check(
+        self, request: Request, engine: Path, samples: Sequence[Inputs]
+    ) -> tuple[Verdict, bool]:
+        """The verdict, and whether the same inputs would always give it."""
+        best = Verdict(note="its inputs at the opt shapes are too large to generate")
+        lasting, settled = True, False
+        for inputs, generated in _trials(request, samples):
+            if generated and settled:
+                break
+            source = "on generated inputs" if generated else "on the samples"
+            finding = self._service.check(request, inputs, generated=generated)
+            if finding.departures:
+                return Verdict(note=source, departures=finding.departures), True
+            verdict = (
+                Verdict("none", finding.unchecked)
+                if finding.unchecked
+                else Verdict("network", source)
+            )
+            lasting &= not finding.transient
+            settled |= not finding.inputs_at_fault
+            twin_runs = not (finding.transient or (finding.unchecked and finding.inputs_at_fault))
+            if self._loader is not None and twin_runs:
+                try:
+                    verdict = self._on_gpu(request, engine, inputs, verdict, source)
+                except EngineFailure as error:
+                    return Verdict(note=source, broken=str(error)), False
+                except (DeviceError, ShapeRefused) as error:
+                    note = f"{verdict.note}; the GPU did not run it: {error}"
+                    verdict, lasting = Verdict(verdict.checked, note), False
+            if verdict.wrong:
+                return verdict, lasting
+            best = max(verdict, best, key=lambda own: ("none", "network", "gpu").index(own.checked))
+        return best, lasting
+
+    def _on_gpu(
+        self, request: Request, engine: Path, inputs: Inputs, so_far: Verdict, source: str
+    ) -> Verdict:
+        assert self._loader is not None
+        types = [np.dtype(output.dtype) for output in request.outputs]
+        with self._gpu_lock, SingleEngine(self._loader, engine.read_bytes(), types) as single:
+            actual = single.run(inputs)
+        found = against_twin(self._service, request, inputs, actual)
+        for output, difference in zip(request.outputs, found, strict=True):
+            if not difference.passed:
+                return Verdict(note=source, wrong=f"on the GPU, '{output.name}' {difference}")
+        told = any(own.compared for own in found) and all(d.compared or not d.remark for d in found)
+        return Verdict("gpu", source) if told else so_far
+
+    def _key(self, request: Request, samples: Sequence[Inputs]) -> str:
+        digest = hashlib.sha256(self._service.key(request).encode() + _code())
+        packed = [[Packed.of(array) for array in inputs] for inputs in samples]
+        digest.update(msgspec.msgpack.encode([packed, self._loader is not None]))
+        return digest.hexdigest()
+
+
+def against_twin(
+    service: Service, request: Request, inputs: Inputs, actual: Sequence[Array]
+) -> list[Difference]:
+    """An engine's outputs against its twin's, allowing for what rounding does to its network."""
+    twin = onnx.ModelProto.FromString(request.model)
+    session = cpu.OrtModel(request.model, cpu.Settings(optimise=False), service.folder / MODELS)
+    expected = session.run({input_name(index): array for index, array in enumerate(inputs)})
+
+    @cache
+    def evaluated(rounding: Rounding) -> list[Array]:
+        return service.evaluate(request, inputs, rounding)
+
+    def noise(index: int) -> Iterator[tuple[Any, Any, str]]:
+        try:
+            exact = evaluated(Rounding(half=False))[index]
+            for seed in (0, *_NOISE_SEEDS):
+                rounded = evaluated(Rounding(tf32=request.tf32, seed=seed))[index]
+                yield rounded, exact, "rounding alone moves it"
+            yield exact, expected[index], "the order of its sums alone moves it"
+        except NotEvaluated:
+            return
+
+    allowed = tolerance_of(twin, tf32=request.tf32)
+    return [
+        allowing_for(noise(index), own, expected[index], allowed)
+        for index, own in enumerate(actual)
+    ]
+
+
+def tolerance_of(model: onnx.ModelProto, *, tf32: bool) -> Tolerance:
+    """By the narrowest type that the model really computes in, whatever flags it was built with."""
+    nodes = list(nodes_in(model))
+    types = {
+        *(tensor.data_type for tensor in tensors_in(model)),
+        *(port.type.tensor_type.elem_type for graph in graphs_in(model) for port in graph.input),
+        *(
+            a.i
+            for node in nodes
+            if node.op_type == "Cast"
+            for a in node.attribute
+            if a.name == "to"
+        ),
+    }
+    narrow = onnx.TensorProto.FLOAT16 in types or (
+        tf32 and any(node.op_type in _PRODUCTS for node in nodes)
+    )
+    return FLOAT16 if narrow else FLOAT32
+
+
+def _trials(request: Request, samples: Sequence[Inputs]) -> Iterator[tuple[Inputs, bool]]:
+    """Signed floats show the most. The later inputs suit roots, logarithms and indices better."""
+    yield from ((inputs, False) for inputs in samples)
+    ports = onnx.ModelProto.FromString(request.model).graph.input
+    types = [numpy_type(port.type.tensor_type.elem_type) for port in ports]
+    shapes = [request.shapes[port.name][1] for port in ports]
+    if (
+        sum(math.prod(s) * t.itemsize for s, t in zip(shapes, types, strict=True))
+        > limits.SYNTHESISED_BYTES
+    ):
+        return
+    random = np.random.default_rng(0)
+    for whole in (None, 1, 0):
+        inputs = []
+        for port, dtype, shape in zip(ports, types, shapes, strict=True):
+            data: Any
+            if port.name in request.values:
+                data = np.reshape(request.values[port.name][1], shape)
+            elif dtype.kind == "f":
+                data = (
+                    random.normal(size=shape) if whole is None else random.uniform(0.25, 1, shape)
+                )
+            elif whole is None and math.prod(shape) > 1:
+                data = random.integers(0, 2, shape)
+            else:
+                data = np.full(shape, whole != 0)
+            inputs.append(np.asarray(data, dtype))
+        yield inputs, True
+
+
+@cache
+def _code() -> bytes:
+    """Another version of the check, or of ONNX Runtime, may find something else."""
+    files = [
+        *sorted(Path(engines.__file__).parent.rglob("*.py")),
+        Path(comparing.__file__),
+        Path(__file__),
+    ]
+    return "".join([cpu.VERSION, *map(sha256, files)]).encode()
