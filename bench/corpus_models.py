@@ -1,7 +1,8 @@
 """Builds real models and compares them with ONNX Runtime: python -m bench.corpus_models FOLDER
 
 FOLDER is filled by bench/corpus/fetch.py and export.py. Each bundle runs at its min, opt and max
-shapes, through its twins and on the simulated GPU.
+shapes through the GPU runtime, on the simulated device, where an engine is TensorRT's parsed
+network. TF32 is off, so that float32 is held to float32's tolerance.
 """
 
 import argparse
@@ -10,20 +11,19 @@ import time
 import warnings
 from pathlib import Path
 
-import numpy as np
-
 import partitioner
-from partitioner.measure.verify import allowed_error
-from partitioner.model.compare import compare
+from partitioner.bundle.format import all_blocks
+from partitioner.compare import FLOAT32, allowing_for, worst
+from partitioner.engines.cpu import Settings
+from partitioner.measure.references import Reference
+from partitioner.measure.verify import verify
 from partitioner.model.feeds import read_feed
 from partitioner.planning.ranges import InputRange
 from partitioner.planning.shapes.synthesis import MAX, MIN, OPT, synthesise
-from tests.models import reference
 from tests.simulation import simulated
 
 SHAPES = Path(__file__).parent / "corpus" / "shapes"
 NAMES = sorted(path.stem for path in SHAPES.glob("*.json"))
-UNSTABLE = {"kokoro"}  # ONNX Runtime's own optimiser moves its samples by 0.28, on a peak of 0.7
 
 
 def options_for(folder, name):
@@ -42,31 +42,35 @@ def feeds_for(plan, sample):
 
 
 def check(folder, name, bundle, plan):
-    """The largest absolute error, and what went wrong."""
-    feeds = feeds_for(plan, folder / f"{name}.npz")
-    expected = [reference(folder / f"{name}.onnx", feed) for feed in feeds]
-    largest, problems = 0.0, []
-    with simulated(bundle), warnings.catch_warnings(action="ignore"):
-        for device in ("cpu", "cuda"):
-            with partitioner.InferenceSession(bundle, device) as session:
-                for feed, wanted in zip(feeds, expected, strict=True):
-                    outputs = session.run(None, feed)
-                    found = compare(outputs, wanted, allowed_error(plan, on_gpu=False))
-                    largest = max(largest, found.absolute)
-                    if name in UNSTABLE:
-                        fine = all(
-                            a.shape == b.shape and np.isfinite(a).all()
-                            for a, b in zip(outputs, wanted, strict=True)
-                        )
-                    if not (fine if name in UNSTABLE else found.passed):
-                        problems.append(f"on {device}, an output {found}")
-                    if device == "cuda":
-                        problems += [
-                            f"{p.block} ran its twin: {p.reason}"
-                            for p in session.placements()
-                            if p.reason
-                        ]
-    return largest, problems
+    """The largest difference, remarks on it, and what went wrong."""
+    model, found, remarks = folder / f"{name}.onnx", [], []
+    engines = [block for block in all_blocks(plan.blocks) if block.engine]
+    problems = [f"{b.id} is unchecked: {b.check_note}" for b in engines if b.checked == "none"]
+    with (
+        simulated(bundle),
+        warnings.catch_warnings(action="ignore"),
+        partitioner.InferenceSession(bundle, "cuda") as session,
+    ):
+        for feed in feeds_for(plan, folder / f"{name}.npz"):
+            own = against_model(session, model, feed)
+            detours = [p for p in session.placements() if p.reason]
+            problems += [f"{p.block} ran its twin: {p.reason}" for p in detours]
+            if not own.passed:  # `verify` also measures the bundle's own noise, which takes longer
+                result = verify(bundle, model, feed, device="cuda")
+                own, remarks = worst(result.outputs.values()), remarks + result.losses
+                problems += [] if result.passed else list(result.lines())
+            found.append(own)
+            remarks += [f"an output {own}"] * bool(own.remark)
+    return worst(found), remarks, problems
+
+
+def against_model(session, model, feed):
+    reference, found = Reference(model, feed, Settings()), []
+    for port, actual in zip(session.get_outputs(), session.run(None, feed), strict=True):
+        expected = reference.results[port.name]
+        noise = ((other[port.name], expected, cause) for other, cause in reference.variants())
+        found.append(allowing_for(noise, actual, expected, FLOAT32))
+    return worst(found)
 
 
 def main():
@@ -79,23 +83,21 @@ def main():
     )
     arguments = parser.parse_args()
     folder, failed = arguments.folder, False
-    print(
-        "| Model | Strategy | Engines | Lower bound | GPU share of FLOPs | Largest error | Build, "
-        "s |\n|---|---|---|---|---|---|---|"
-    )
+    print("| Model | Strategy | Engines | Lower bound | GPU share of FLOPs | Error | Build, s |")
     for name in arguments.names:
         for strategy in arguments.strategy or ("fewest", "auto"):
             bundle, start = folder / f"{name}.{strategy}.bundle", time.perf_counter()
-            options = options_for(folder, name) | arguments.options
+            options = options_for(folder, name) | {"tf32": False} | arguments.options
             plan = partitioner.build(folder / f"{name}.onnx", bundle, strategy=strategy, **options)
             seconds, summary = time.perf_counter() - start, plan.summary
-            largest, problems = check(folder, name, bundle, plan)
+            largest, remarks, problems = check(folder, name, bundle, plan)
             failed |= bool(problems)
             figures = (
                 f"{summary.engines} | {summary.engine_lower_bound} | {summary.gpu_flop_share:.2%} "
-                f"| {largest:.1g} | {seconds:.0f}"
+                f"| {largest.relative:.1g} | {seconds:.0f}"
             )
-            print(f"| {name} | {strategy} | {figures} |", *problems, sep="\n    ", flush=True)
+            row = f"| {name} | {strategy} | {figures} |"
+            print(row, *remarks, *problems, sep="\n    ", flush=True)
     return failed
 
 

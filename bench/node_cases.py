@@ -104,6 +104,7 @@ def run_case(name):
                 bundle,
                 strategy="fewest",
                 samples=[feed],
+                tf32=False,
                 no_cache=True,
                 build_timeout=60,
             )

@@ -64,6 +64,11 @@ def examine(
         return Finding(unchecked=str(error))
 
 
+def magnifies_rounding(op: str, *, half: bool) -> bool:
+    """A quotient in float16 can be rounded onto a tie, and then be quantised one step away."""
+    return op in SUMS or (half and op == "QuantizeLinear")
+
+
 def node_tolerance(op: str, *, half: bool) -> Tolerance:
     """A recurrence rounds its gates, which lie near 1, at every step."""
     one_rounding = 2.0**-24 if op in _APPROXIMATED else 0
@@ -184,8 +189,9 @@ class _Walk:
     ) -> Iterator[tuple[Any, Any, str]]:
         """The node's result again, with each float operand moved by a few roundings."""
         random = np.random.default_rng(0)
-        step = 2.0**-10 if allowed.rtol > FLOAT32.rtol else 2.0**-21
-        for _ in range(_NOISE_TRIALS if node.op_type in SUMS else 0):
+        half = allowed.rtol > FLOAT32.rtol
+        step = 2.0**-10 if half else 2.0**-21
+        for _ in range(_NOISE_TRIALS if magnifies_rounding(node.op_type, half=half) else 0):
             moved = dict(operands)
             for own, array in operands.items():
                 if array.dtype.kind == "f" and not (

@@ -108,6 +108,7 @@ def check_seed(seed, folder, strategy):
         proto,
         folder / "bundle",
         strategy=strategy,
+        tf32=False,
         dims={"N": (1, 3, 6)},
         exclude_nodes=[name for name in names if rng.random() < 0.15],
         exclude_ops=["Neg"] * (" Neg(" in text),

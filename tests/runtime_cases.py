@@ -27,7 +27,9 @@ BACKENDS = ["cuda-bindings", "pycuda"]
 @pytest.fixture(scope="module")
 def chain_bundle(tmp_path_factory):
     bundle = tmp_path_factory.mktemp("chain") / "bundle"
-    partitioner.build(CHAIN, bundle, strategy="fewest", exclude_op="Neg", dims={"N": "0:4:64"})
+    partitioner.build(
+        CHAIN, bundle, strategy="fewest", exclude_op="Neg", tf32=False, dims={"N": "0:4:64"}
+    )
     return bundle
 
 

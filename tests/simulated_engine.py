@@ -40,7 +40,7 @@ class Blueprint:
         request = engine_form(twin, shapes, values).request
         with _PARSING:
             self._evaluator = evaluator_of(_builder(), request, folder)
-        network = self._evaluator.network
+        self.network = network = self._evaluator.network
         self.inputs = [f"input_{index}" for index in range(len(network.inputs))]
         self.outputs = [f"output_{index}" for index in range(len(network.outputs))]
         ports = zip([*self.inputs, *self.outputs], [*network.inputs, *network.outputs], strict=True)
@@ -62,7 +62,7 @@ class Blueprint:
         data = {self._tensors[name] for name in self.inputs if name not in self.values}
         sized, conditionals, before = set(), set(), None
         while before != (before := (len(data), len(sized), len(conditionals))):
-            for layer in self._evaluator.network.layers:
+            for layer in self.network.layers:
                 sizes = [
                     layer.inputs[n] for n in _SIZED_BY.get(layer.kind, ()) if n < len(layer.inputs)
                 ]

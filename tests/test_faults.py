@@ -26,7 +26,7 @@ from tests.models import assert_same, check, layout, model, noise, reference
 TEXT = "(float[N, 80] x) => (float[N, 80] y) { a = MatMul(x, w) u = Neg(a) y = Relu(u) }"
 OLD, NEW = (model(TEXT, w=noise(80, 80, seed=seed)) for seed in (0, 1))
 FEED = {"x": noise(2, 80)}
-OPTIONS = {"strategy": "fewest", "exclude_op": "Neg"}
+OPTIONS = {"strategy": "fewest", "exclude_op": "Neg", "tf32": False}
 COMMAND = [
     sys.executable,
     "-m",

@@ -338,7 +338,7 @@ def test_exiting_without_closing(case, machine, tmp_path):
 def test_the_detector_verifies(build, options):
     case = detector()
     bundle, plan = build(case.model, shapes=case.shapes, samples=[case.feed], **options)
-    assert not any("not checked" in note for note in plan.notes)
+    assert {block.checked for block in plan.blocks if block.engine} == {"gpu"}
     result = verify(bundle, case.model, case.feed, device="cuda")
     assert result.passed, list(result.lines())
     assert result.blocks

@@ -173,7 +173,7 @@ def test_the_harmless_form_of_a_refused_node_is_taken(build, text, weights):
 )
 def test_an_attribute_that_is_not_allowed_is_refused_should_onnx_runtime_ever_take_it(op, name):
     prepared = tidy(model(f"(float[1, 2, 2, 2] x) => (y) {{ y = {op}<{name}=0.5>(x) }}"))
-    rejection = Rules(prepared, None, plugins=False)(prepared.graph[0])
+    rejection = Rules(prepared, None, None, plugins=False)(prepared.graph[0])
     assert (rejection.reason, rejection.detail) == (
         "mistranslated",
         f"TensorRT would ignore {name}=0.5",

@@ -1,4 +1,4 @@
-"""`verify`, the build's own check of numbers, and `bench`."""
+"""`--precision fp16`, and `bench`."""
 
 import json
 
@@ -7,11 +7,9 @@ import onnx
 import pytest
 
 import partitioner
-from partitioner.build.service import Service
 from partitioner.measure import calibration
-from partitioner.measure.verify import verify
-from tests.models import check, f32, i64, layout, model, noise
-from tests.simulated_engine import Blueprint
+from tests.models import check, f32, model, noise
+from tests.simulation import learn_while_building
 
 TEXT = "(float[N, 4] x) => (float[N, 4] y) { a = Tanh(x) u = Neg(a) b = Mul(u, w) v = Neg(b) y = Exp(v) }"
 PROTO, FEED = model(TEXT, w=f32(2)), {"x": noise(2, 4)}
@@ -26,115 +24,8 @@ def files(build, tmp_path):
 
 @pytest.fixture
 def live_gpu(gpu, monkeypatch):
-    """The simulated GPU learns each engine as the real builder makes it; `wrong` may spoil some."""
-    gpu.wrong, real = lambda twin: False, Service.build
-
-    def build(service, request):
-        outcome = real(service, request)
-        if not outcome.reply.error:
-            twin = onnx.ModelProto.FromString(request.model)
-            values = {name: request.values[name] for name in outcome.reply.shape_inputs}
-            blueprint = Blueprint(twin, service.folder / "models", request.shapes, values)
-            if gpu.wrong(twin):
-                blueprint.corrupt = lambda outputs: [output + 1 for output in outputs]
-            gpu.tensorrt.add((service.folder / outcome.engine).read_bytes(), blueprint)
-        return outcome
-
-    monkeypatch.setattr(Service, "build", build)
+    learn_while_building(gpu, monkeypatch)
     return gpu
-
-
-@pytest.mark.parametrize(
-    ("actual", "expected", "passes"),
-    [
-        (f32([1.0001, 0]), f32([1, 0]), True),
-        (f32([1.01, 0]), f32([1, 0]), False),
-        (f32([0.5, -3e38]), f32([0, -3e38]), False),
-        (f32([np.nan, np.inf]), f32([np.nan, np.inf]), True),
-        (f32([np.nan]), f32([1]), False),
-        (f32([np.inf]), f32([-np.inf]), False),
-        (i64([2**60 + 1]), i64([2**60]), False),
-        (f32([1]), np.array([1.0]), False),
-        (f32([[1]]), f32([1]), False),
-        ([{"a": 1.0}], [{"a": 1.1}], False),
-        (np.array(["a"], object), np.array(["b"], object), False),
-    ],
-)
-def test_comparison(actual, expected, passes):
-    assert compare(actual, expected, tolerance("fp32", tf32=False)).passed == passes
-
-
-def test_with_no_gpu_verify_says_what_it_did_not_check(cli, files, no_gpu):
-    result = cli("verify", *files)
-    assert result.status == 0
-    assert "The engines' numbers were not checked" in result.out
-
-
-def test_verify_names_the_first_block_that_departs_from_the_model(cli, files):
-    onnx.save(model(TEXT, w=f32(3)), files[2])
-    result = cli("verify", *files, "--device=cpu")
-    assert result.status == 1
-    assert (
-        "The first block that departs is b2: against the model, 'b' differs by up to" in result.out
-    )
-    assert cli("verify", *files, "--device=cpu", "--rtol=10").status == 0
-
-
-def test_verify_names_the_first_engine_that_departs_from_its_twin(cli, files, gpu):
-    blueprints = gpu.tensorrt.learn(files[0])
-    assert cli("verify", *files).status == 0
-    blueprints["b2"].corrupt = lambda outputs: [outputs[0] + 0.25]
-    result = cli("verify", *files)
-    assert result.status == 1
-    assert (
-        "The first block that departs is b2: against its twin, 'b' differs by up to 0.25 ("
-        in result.out
-    )
-    assert "ok   block b4" in result.out
-    assert not gpu.leaks
-
-
-def test_verify_compares_whatever_randomness_does_not_reach(build):
-    text = "(float[4] x) => (noisy, quiet) { r = RandomNormalLike(x) noisy = Add(x, r) z = Mul(r, zero) quiet = Add(z, w) }"
-    proto, other = (model(text, zero=f32(0), w=f32(w)) for w in (1, 2))
-    bundle, _ = build(proto)
-    with partitioner.InferenceSession(bundle, "cpu") as session:
-        assert (
-            session.run(None, {"x": noise(4)})[0].tolist()
-            != session.run(None, {"x": noise(4)})[0].tolist()
-        )
-    assert verify(bundle, proto, {"x": noise(4)}, device="cpu").passed
-    assert not verify(bundle, other, {"x": noise(4)}, device="cpu").outputs["quiet"].passed
-
-
-class TestTheBuildChecksNumbers:
-    PROTO = model(
-        "(float[4] x) => (float[4] y) { a = Abs(x) b = Tanh(a) c = Add(b, a) y = Relu(c) }"
-    )
-
-    def test_a_wrong_node_goes_to_the_cpu(self, build, live_gpu):
-        live_gpu.wrong = lambda twin: any(node.op_type == "Tanh" for node in twin.graph.node)
-        _, plan = build(self.PROTO, samples=[{"x": noise(4)}])
-        assert layout(plan) == [("tensorrt", ["a"]), ("cpu", ["b"]), ("tensorrt", ["c", "y"])]
-        assert (plan.fallbacks[0].reason, plan.notes) == ("wrong_result", [])
-        assert not live_gpu.leaks
-
-    def test_a_node_that_is_wrong_only_in_float16_goes_to_float32(self, build, live_gpu):
-        def halves_tanh(twin):
-            graph = onnx.shape_inference.infer_shapes(twin).graph
-            halved = {
-                info.name for info in graph.value_info if info.type.tensor_type.elem_type == 10
-            }
-            return any(node.op_type == "Tanh" and node.input[0] in halved for node in graph.node)
-
-        live_gpu.wrong = halves_tanh
-        _, plan = build(self.PROTO, samples=[{"x": noise(4)}], precision="fp16")
-        assert (list(plan.blocks[0].float32_nodes), plan.fallbacks) == (["b"], [])
-
-    def test_without_samples_it_says_so(self, build, live_gpu):
-        assert build(self.PROTO)[1].notes == [
-            "the engines' numbers were not checked: give real inputs with --sample"
-        ]
 
 
 def test_fp16_halves_weights_keeps_the_edges_and_lists_what_stays(build):

@@ -23,7 +23,7 @@ from tests.simulation import simulated
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
-BUILDER = "--tensorrt --plugin-library --cache-dir --no-cache --jobs -j --build-timeout"
+BUILDER = "--tensorrt --plugin-library --cache-dir --no-cache --jobs -j --build-timeout --no-check"
 PLANNER = f"""{BUILDER} --shape --shapes --dim --min-shapes --minShapes --opt-shapes --optShapes --max-shapes
     --maxShapes --sample --strategy --min-block-size --exclude-op --exclude-node --exclude-tensor --cut-at
     --input-only-op --precision --dequantize --tf32 --no-tf32 --kernels --device-profile --custom-op-library --json"""
@@ -44,11 +44,11 @@ FLAGS = {
 FIELDS = {
     "": "format producer blocks fallbacks summary signature input_ranges tensors origins lower_bound_path settings toolchain advice notes",
     "blocks": """id device nodes inputs outputs engine model ranges value_ranges range_basis shape_inputs capturable ops
-        copied_nodes float32_nodes flops kernel condition branches""",
+        copied_nodes float32_nodes flops kernel condition branches checked check_note""",
     "fallbacks": "node op reason detail",
     "summary": "engines engine_lower_bound gpu_flop_share transfer_bytes cache_hits transfers boundary_bytes predicted_latency_us predicted_cpu_latency_us",
     "signature": "inputs outputs frozen",
-    "settings": "strategy precision dequantize tf32 device_profile",
+    "settings": "strategy precision dequantize tf32 device_profile strict_nans",
     "toolchain": "flavour version target platform",
     "advice": "text engines predicted_gain_us",
 }
@@ -87,7 +87,7 @@ def test_the_python_interface():
         [field.name for field in dataclasses.fields(Options)]
         == """shapes min_shapes opt_shapes max_shapes dims samples strategy
         min_block_size exclude_ops exclude_nodes exclude_tensors cut_at input_only_ops precision dequantize kernels tensorrt tf32
-        device_profile custom_op_libraries plugin_libraries cache_dir no_cache jobs build_timeout""".split()
+        device_profile custom_op_libraries plugin_libraries cache_dir no_cache jobs build_timeout no_check""".split()
     )
 
 
@@ -138,7 +138,9 @@ def test_a_stored_format_1_bundle_opens_runs_and_rebuilds(tmp_path):
 
     bundle = shutil.copytree(ROOT / "tests/fixtures/format1.bundle", tmp_path / "bundle")
     check("cpu")
-    partitioner.rebuild(bundle, tensorrt="rtx")
+    with partitioner.InferenceSession(bundle, "cpu") as session:
+        assert session.plan.blocks[0].checked == "none"
+    assert partitioner.rebuild(bundle, tensorrt="rtx").blocks[0].checked != "none"
     with simulated(bundle):
         check("cuda")
 
@@ -149,7 +151,11 @@ def test_every_package_is_installed():
         ".".join(path.parent.relative_to(ROOT).parts)
         for path in ROOT.glob("partitioner/**/__init__.py")
     }
-    assert set(listed) == found | {"partitioner.engines", "partitioner.kernels"}
+    assert set(listed) == found | {
+        "partitioner.engines",
+        "partitioner.engines.network",
+        "partitioner.kernels",
+    }
 
 
 @pytest.mark.filterwarnings("ignore::partitioner.errors.PartitionerWarning")

@@ -6,14 +6,14 @@ from partitioner.compare import EXACT, compare
 from partitioner.engines.check import SUMS
 
 REFUSES = "An engine refuses some sizes at which ONNX Runtime runs"
-EMPTY_MEAN = "The mean of no elements is NaN in an engine, and 0 in ONNX Runtime"
+EMPTY = "ONNX leaves a mean or a pool of no elements undefined"
 WIDE_INTEGERS = "ONNX Runtime reduces integers in floating point"
 ORDER = "The order of a sum or a product matters"
 ORT_OVERFLOWS = "ONNX Runtime overflows or cancels where an engine does not"
 ORT_SIGN = "ONNX Runtime gives the wrong Sign for some int64 values past int32"
 INFINITE_MEAN = "The mean that LayerNormalization returns for a row with an infinity"
 
-KNOWN = [REFUSES, EMPTY_MEAN, WIDE_INTEGERS, ORDER, ORT_OVERFLOWS, ORT_SIGN, INFINITE_MEAN]
+KNOWN = [REFUSES, EMPTY, WIDE_INTEGERS, ORDER, ORT_OVERFLOWS, ORT_SIGN, INFINITE_MEAN]
 
 
 def explain_failure(case, feed, words):
@@ -25,9 +25,11 @@ def explain_failure(case, feed, words):
 
 
 def explain(case, feed, name, actual, expected):
+    op, x = case.op, feed.get("x0", np.zeros(1))
+    if op.endswith("Pool") and 0 in x.shape[2:]:
+        return EMPTY
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return None
-    op, x = case.op, feed.get("x0", np.zeros(1))
     with np.errstate(all="ignore"):
         magnitude = np.abs(x.astype(np.float64))
         bound = {
@@ -35,7 +37,7 @@ def explain(case, feed, name, actual, expected):
             "ReduceSumSquare": (magnitude**2).sum(),
         }.get(op, magnitude.sum())
     if op == "ReduceMean" and not x.size:
-        return EMPTY_MEAN
+        return EMPTY
     if op.startswith("Reduce") and x.dtype.kind == "i" and op not in ("ReduceMax", "ReduceMin"):
         return WIDE_INTEGERS if bound > min(2**53, np.iinfo(x.dtype).max) else None
     if op == "Sign" and x.dtype == np.int64 and np.array_equal(actual, np.sign(x)):
@@ -46,6 +48,8 @@ def explain(case, feed, name, actual, expected):
         return None
     if op == "ReduceLogSumExp" and np.isfinite(actual).sum() > np.isfinite(expected).sum():
         return ORT_OVERFLOWS
+    if op == "ReduceProd" and bound > 1e30:  # a partial product can leave the range
+        return ORDER
     if case.regime != "extreme":
         return None
     if op == "LRN" and np.isfinite(actual).all():  # it keeps a running sum of squares

@@ -69,6 +69,8 @@ def concat(d):
     for index in range(d.pick(1, 2, 3)):
         shape[axis] = d.random.randint(0, 4)
         d.data(shape, 0.3 * bool(index))
+        if not shape[axis]:  # ONNX Runtime does not check the other axes of an empty part
+            d.rigid = set(range(6))
 
 
 @recipe("Split")

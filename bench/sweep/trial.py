@@ -17,7 +17,7 @@ from partitioner.bundle.reader import MODELS
 from partitioner.compare import allowing_for
 from partitioner.engines import flavour
 from partitioner.engines.builder import Builder
-from partitioner.engines.check import SUMS, evaluator_of, node_tolerance
+from partitioner.engines.check import evaluator_of, magnifies_rounding, node_tolerance
 from partitioner.engines.cpu import OrtError, OrtModel, Settings
 from partitioner.engines.guard import outside
 from partitioner.engines.network.graph import RunFailure, Unevaluable
@@ -154,7 +154,7 @@ def _difference(job, blocks, run, case, session, feed, expected):
     half = case.options or any(array.dtype == np.float16 for array in arrays)
     allowed = node_tolerance(case.op, half=bool(half))
     for index, name in enumerate(session.outputs):
-        noise = _noise(case, session, feed, index, expected[index], 2**-10 if half else 2**-21)
+        noise = _noise(case, session, feed, index, expected[index], bool(half))
         found = allowing_for(noise, values[name], expected[index], allowed)
         if not found.passed:
             known = explain(case, feed, name, values[name], expected[index])
@@ -168,13 +168,15 @@ def _outcome(known, feed, words):
     return "differs", f"at {[array.shape for array in feed.values()]}, {words}"
 
 
-def _noise(case, session, feed, index, expected, step):
+def _noise(case, session, feed, index, expected, half):
     """As in the build's check, a sum may differ as far as rounding its terms moves it.
 
     So may any result under `--precision fp16`, which rounds the inputs themselves.
     """
     random = np.random.default_rng(0)
-    for _ in range(8 if case.op in SUMS - {"If", "Loop", "Scan"} or case.options else 0):
+    step, has_body = 2**-10 if half else 2**-21, case.op in ("If", "Loop", "Scan")
+    noisy = case.options or (magnifies_rounding(case.op, half=half) and not has_body)
+    for _ in range(8 if noisy else 0):
         with np.errstate(over="ignore"):
             moved = {
                 name: np.asarray(

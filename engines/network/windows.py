@@ -45,7 +45,7 @@ def _axes(layer: Layer, shape: Sequence[int], kernel: Sequence[int]) -> Iterator
         span = size + before + after - extent
         rounds_up = layer["padding_mode"] == "EXPLICIT_ROUND_UP"
         count = (-(-span // stride) if rounds_up else span // stride) + 1
-        demand(count > 0, layer, f"a window of {extent} does not fit a size of {size}")
+        demand(count >= 0, layer, f"a window of {extent} does not fit a size of {size}")
         reach = (count - 1) * stride + extent - size - before
         yield _Axis(stride, dilations[n], extent, before, after, count, reach)
 
@@ -67,6 +67,8 @@ def _biased(y: Array, bias: Array | None) -> Array:
 def _convolution(layer: Layer, x: Array, kernel: Array, bias: Array | None) -> Array:
     sizes, groups, maps = layer["kernel_size_nd"], layer["num_groups"], layer["num_output_maps"]
     axes, rank = list(_axes(layer, x.shape, sizes)), len(sizes)
+    if not all(axis.windows for axis in axes):
+        return np.empty((len(x), maps, *(axis.windows for axis in axes)))
     weights = kernel.reshape(groups, maps // groups, -1)
     depth = weights.shape[2]
     demand(groups * depth == x.shape[1] * math.prod(sizes), layer, "its channels do not match")
@@ -104,6 +106,8 @@ def _deconvolution(layer: Layer, x: Array, kernel: Array, bias: Array | None) ->
 def _pooling(layer: Layer, x: Array) -> Array:
     sizes, largest = layer["window_size_nd"], layer["type"] == "MAX"
     axes = list(_axes(layer, x.shape, sizes))
+    if not all(axis.windows for axis in axes):
+        return np.empty((*x.shape[: -len(axes)], *(axis.windows for axis in axes)))
     view = _windows(x, axes, -np.inf if largest else 0)
     y = np.full(view.shape[: x.ndim], -np.inf if largest else 0, np.float32)
     for place in np.ndindex(*sizes):

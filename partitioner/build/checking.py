@@ -21,7 +21,7 @@ from partitioner.bundle.format import Checked
 from partitioner.bundle.reader import MODELS, sha256
 from partitioner.compare import FLOAT16, FLOAT32, Difference, Tolerance, allowing_for
 from partitioner.engines import cpu
-from partitioner.engines.form import Form
+from partitioner.engines.form import Form, engine_form
 from partitioner.engines.network.graph import Array, Rounding
 from partitioner.engines.request import Departure, Packed, Request, input_name
 from partitioner.engines.runner import EngineFailure, Loader, ShapeRefused
@@ -36,6 +36,7 @@ Inputs = Sequence[Array]
 
 _PRODUCTS = frozenset("Attention Conv ConvTranspose Einsum GRU Gemm LSTM MatMul RNN STFT".split())
 _NOISE_SEEDS = (1, 2, 3)
+_TRIVIAL = '<ir_version: 8, opset_import: ["": 13]> g(float[1] x) => (float[1] y) { y = Relu(x) }'
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -82,6 +83,23 @@ class EngineChecker:
         except DeviceError:
             return None
 
+    @cached_property
+    def _runs_a_trivial_engine(self) -> bool:
+        """If it does not, a failed engine says nothing about its nodes."""
+        model = onnx.parser.parse_model(_TRIVIAL)
+        outcome = self._service.build(engine_form(model, {"x": ([1], [1], [1])}, {}).request)
+        try:
+            self._run(self._service.folder / outcome.engine, [np.ones(1, np.float32)], ["float32"])
+        except DeviceError:
+            return False
+        return True
+
+    def _run(self, engine: Path, inputs: Inputs, types: Sequence[str]) -> list[Array]:
+        assert self._loader is not None
+        dtypes = [np.dtype(name) for name in types]
+        with self._gpu_lock, SingleEngine(self._loader, engine.read_bytes(), dtypes) as single:
+            return single.run(inputs)
+
     def _check(
         self, request: Request, engine: Path, samples: Sequence[Inputs]
     ) -> tuple[Verdict, bool]:
@@ -106,9 +124,9 @@ class EngineChecker:
             if self._loader is not None and twin_runs:
                 try:
                     verdict = self._on_gpu(request, engine, inputs, verdict, source)
-                except EngineFailure as error:
-                    return Verdict(note=source, broken=str(error)), False
                 except (DeviceError, ShapeRefused) as error:
+                    if isinstance(error, EngineFailure) and self._runs_a_trivial_engine:
+                        return Verdict(note=source, broken=str(error)), False
                     note = f"{verdict.note}; the GPU did not run it: {error}"
                     verdict, lasting = Verdict(verdict.checked, note), False
             if verdict.wrong:
@@ -119,10 +137,7 @@ class EngineChecker:
     def _on_gpu(
         self, request: Request, engine: Path, inputs: Inputs, so_far: Verdict, source: str
     ) -> Verdict:
-        assert self._loader is not None
-        types = [np.dtype(output.dtype) for output in request.outputs]
-        with self._gpu_lock, SingleEngine(self._loader, engine.read_bytes(), types) as single:
-            actual = single.run(inputs)
+        actual = self._run(engine, inputs, [output.dtype for output in request.outputs])
         found = against_twin(self._service, request, inputs, actual)
         for output, difference in zip(request.outputs, found, strict=True):
             if not difference.passed:

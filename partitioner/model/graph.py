@@ -37,6 +37,7 @@ class Model:
     notes: list[str] = field(default_factory=list)
     tested: set[str] = field(default_factory=set)  # values that reach a test for NaN or infinity
     mistranslated: dict[ir.Node, str] = field(default_factory=dict)  # no rule could mend these
+    serves: dict[ir.Node, ir.Node] = field(default_factory=dict)  # nodes added to mend another
     dequantised: bool = False  # whether `--dequantize` has changed anything
 
     @property
@@ -171,8 +172,8 @@ def is_always_true(body: ir.Graph) -> bool:
     source: ir.Value | None = body.outputs[0]
     while (step := producer(source, "Identity")) is not None:
         source = step.inputs[0]
-    tensor = None if source is None else ir.convenience.get_const_tensor(source)
-    return source is body.inputs[1] or (tensor is not None and bool(tensor.numpy().all()))
+    array = constant(source)
+    return source is body.inputs[1] or (array is not None and bool(array.all()))
 
 
 def detach(node: ir.Node) -> None:

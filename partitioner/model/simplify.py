@@ -18,6 +18,7 @@ from partitioner.model.graph import (
     constant,
     detach,
     is_if,
+    is_settled,
     name_of,
     written,
 )
@@ -37,10 +38,7 @@ class Simplifier:
         kinds = self._model.kinds
         for node in graph:
             if node.attributes and bodies(node):
-                if (replacement := self._lower(node)) is not None:
-                    self._replace(graph, node, *replacement)
-                else:
-                    self._control_flow(graph, node)
+                self._control_flow(graph, node)
                 continue
             kinds.update(zip(node.outputs, self._infer(node), strict=True))
             if (tensors := self._fold(node)) is not None:
@@ -95,9 +93,13 @@ class Simplifier:
             taken.remove(nodes)
             self._replace(graph, node, nodes, results)
             return
-        for body in bodies(node):
-            model.kinds.update(zip(body.inputs, self._body_inputs(node, body), strict=True))
-            self(body)
+        if not is_settled(node):  # or it replaces a node whose bodies have been visited
+            for body in bodies(node):
+                model.kinds.update(zip(body.inputs, self._body_inputs(node, body), strict=True))
+                self(body)
+            if (replacement := self._lower(node)) is not None:
+                self._replace(graph, node, *replacement)
+                return
         kinds = [[kind_in(model, value) for value in body.outputs] for body in bodies(node)]
         found = [declared(value) for value in node.outputs]
         if is_if(node):

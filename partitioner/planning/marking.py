@@ -27,6 +27,9 @@ class Marker:
 
     def __call__(self, node: ir.Node) -> Rejection | None:
         """None if the node may go into an engine."""
+        served = self._subgraphs.model.serves.get(node)
+        if served is not None and served.graph is not None and (verdict := self(served)):
+            return Rejection(verdict.reason, f"it only prepares an operand of {served.name!r}")
         if node not in self._verdicts:
             verdict = self._own_verdict(node, shapes_known=True)
             if verdict is None and (words := self._probe(node)):

@@ -37,6 +37,7 @@ _INT8_OPS = frozenset(
     """Cast Concat DequantizeLinear Flatten Gather Identity QuantizeLinear Reshape Shape
     Size Slice Split Squeeze Transpose Unsqueeze""".split()
 )
+_POOLS = frozenset({"AveragePool", "LpPool", "MaxPool"})
 _THROUGH_FLOAT = frozenset(
     "Pow ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean Resize Upsample".split()
 )
@@ -187,6 +188,24 @@ def _ceil_mode(rules: Rules, node: ir.Node) -> str | None:
     return None
 
 
+def _short_axis(rules: Rules, node: ir.Node) -> str | None:
+    same = attribute(node, "auto_pad", "").startswith("SAME")
+    if node.op_type not in _POOLS or same or attribute(node, "ceil_mode"):
+        return None
+    try:
+        axes = windows(Operands(rules.analysis, node), list(attribute(node, "kernel_shape", ())))
+    except (Unknowable, IndexError):
+        return None  # inside a Loop, where sizes are not followed
+    for size, stride, extent, before, after in axes:
+        least = extent - before - after
+        if max(lo(size), least - stride + 1, 1) <= min(hi(size), least - 1):
+            return (
+                f"an axis can be shorter than the window, where ONNX Runtime pools what there is "
+                f"and TensorRT gives nothing; a range that keeps it at {least} or more avoids this"
+            )
+    return None
+
+
 def _nonpad_lengths(rules: Rules, node: ir.Node) -> str | None:
     if node.op_type == "Attention" and operand(node, 6) is not None:
         return "TensorRT would ignore the input nonpad_kv_seqlen"
@@ -233,6 +252,7 @@ _RULES: list[tuple[Reason, Callable[[Rules, ir.Node], str | None]]] = [
     ),
     (Reason.MISTRANSLATED, _integers_through_float),
     (Reason.MISTRANSLATED, _ceil_mode),
+    (Reason.MISTRANSLATED, _short_axis),
     (Reason.MISTRANSLATED, _nonpad_lengths),
     (Reason.MISTRANSLATED, _early_exit),
 ]

@@ -65,6 +65,7 @@ class Emitter:
                 metadata_props=dict(old.metadata_props),
             )
         )
+        self.model.serves.update(dict.fromkeys(self.nodes[:-1], self.nodes[-1]))
         return outputs
 
     def settled(self, value: ir.Value) -> ir.Value:

@@ -40,7 +40,7 @@ def _shape(x: Operands) -> Shapes:
     return [[len(x.shape()[x.attribute("start", 0) : x.attribute("end")])]]
 
 
-@shape_rule("ConstantOfShape", sized_by=(0,))
+@shape_rule("BlackmanWindow ConstantOfShape HammingWindow HannWindow", sized_by=(0,))
 def _constant_of_shape(x: Operands) -> Shapes:
     return [x.sizes(0)]
 
