@@ -51,15 +51,15 @@ def evaluator_of(builder: Builder, request: Request, folder: Path) -> Evaluator:
 
 
 def examine(
-    builder: Builder, request: Request, folder: Path, inputs: Sequence[Array], generated: bool
+    builder: Builder, request: Request, twin: Twin, inputs: Sequence[Array], generated: bool
 ) -> Finding:
-    twin = Twin(request.model, folder)
     try:
         expected = twin.run(inputs, may_hang=generated)
     except OrtError as error:
         return Finding(unchecked=f"its twin fails: {error}", inputs_at_fault=True)
     try:
-        return _examine(evaluator_of(builder, request, folder), twin, inputs, expected, generated)
+        evaluator = evaluator_of(builder, request, twin.folder)
+        return _examine(evaluator, twin, inputs, expected, generated)
     except Unevaluable as error:
         return Finding(unchecked=str(error))
 

@@ -12,14 +12,14 @@ import onnx
 from partitioner.engines.cpu import OrtModel, Settings
 from partitioner.engines.network.graph import Array
 
-_SETTINGS = Settings(optimise=False)
-_ONE_THREAD = Settings(optimise=False, threads=1)  # there are many such sessions at once
 _ENDLESS_SECONDS = 10  # a Loop need not end on generated inputs
 
 
 class Twin:
-    def __init__(self, model: bytes, folder: Path) -> None:
-        self._bytes, self._folder = model, folder
+    def __init__(self, model: bytes, folder: Path, custom_ops: tuple[str, ...] = ()) -> None:
+        self._bytes, self.folder = model, folder
+        self._whole = Settings(custom_ops, optimise=False)
+        self._part = Settings(custom_ops, optimise=False, threads=1)  # many exist at once
         self._sessions: dict[bytes, OrtModel] = {}
 
     @cached_property
@@ -34,11 +34,11 @@ class Twin:
         """Read anew each time, so that the weights are never all held."""
         tensor = onnx.TensorProto()
         tensor.CopyFrom(self.constants[name])
-        array = onnx.numpy_helper.to_array(tensor, str(self._folder))
+        array = onnx.numpy_helper.to_array(tensor, str(self.folder))
         return array.astype(np.int8) if tensor.data_type == onnx.TensorProto.INT4 else array
 
     def run(self, inputs: Sequence[Array], *, may_hang: bool) -> list[Array]:
-        graph, session = self.proto.graph, OrtModel(self._bytes, _SETTINGS, self._folder)
+        graph, session = self.proto.graph, OrtModel(self._bytes, self._whole, self.folder)
         feed = {port.name: array for port, array in zip(graph.input, inputs, strict=True)}
         if may_hang and any(inner.op_type == "Loop" for n in graph.node for inner in within(n)):
             return session.run_within(feed, _ENDLESS_SECONDS)
@@ -76,7 +76,7 @@ class Twin:
             feed[alias[name]] = np.asarray(array, order="C")
         model.graph.output.extend(onnx.ValueInfoProto(name=alias[name]) for name in outputs)
         if (key := model.SerializeToString()) not in self._sessions:
-            self._sessions[key] = OrtModel(key, _ONE_THREAD, self._folder)
+            self._sessions[key] = OrtModel(key, self._part, self.folder)
         session = self._sessions.pop(key) if model.graph.initializer else self._sessions[key]
         return dict(zip(outputs, session.run(feed), strict=True))
 

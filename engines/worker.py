@@ -40,6 +40,7 @@ class Check(_Job, frozen=True):
 
     inputs: list[Packed]
     generated: bool
+    custom_ops: tuple[str, ...]  # the twin of a plugin needs them
 
 
 class Evaluate(_Job, frozen=True):
@@ -113,11 +114,14 @@ def _answer(builder: Builder, job: Job) -> Answer:
         target = None if job.target is None else Path(job.target)
         return Answer(reply=builder.answer(job.request, folder, target))
 
-    from partitioner.engines import check  # a worker that only builds needs no ONNX Runtime
+    # A worker that only builds is spared the time and memory of ONNX Runtime.
+    from partitioner.engines import check
+    from partitioner.engines.twin import Twin
 
     inputs = [packed.array() for packed in job.inputs]
     if isinstance(job, Check):
-        return Answer(finding=check.examine(builder, job.request, folder, inputs, job.generated))
+        twin = Twin(job.request.model, folder, job.custom_ops)
+        return Answer(finding=check.examine(builder, job.request, twin, inputs, job.generated))
     try:
         outputs = check.evaluator_of(builder, job.request, folder).run(inputs, job.rounding)
     except (Unevaluable, RunFailure) as error:

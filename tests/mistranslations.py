@@ -216,8 +216,7 @@ CASES = {
         18,
         {"x": f32([1, 2, 3, 4, 5]).reshape(1, 1, 5, 1)},
         [2.23607, 5, 5],
-        (rules._ceil_mode,),
-        stays_on_cpu=True,
+        (layers.lp_pool, rules._ceil_mode),
     ),
     "axis shorter than the window": Case(
         "(float[1,1,N] x) => (y) { y = MaxPool<kernel_shape=[3], strides=[2]>(x) }",

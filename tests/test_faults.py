@@ -279,7 +279,7 @@ class TestCache:
             hits(),
             hits(dims={"N": 3}),
             hits(precision="fp16"),
-            hits(tf32=False),
+            hits(tf32=True),
             hits(no_cache=True),
         ] == [0, 2, 0, 0, 0, 0]
         assert (
@@ -300,7 +300,7 @@ class TestCache:
             caplog.clear()
             with caplog.at_level("INFO", "partitioner"):
                 partitioner.build(
-                    path, tmp_path / "b", **OPTIONS, sample=sample, cache_dir=cache, **options
+                    path, tmp_path / "b", **OPTIONS | options, sample=sample, cache_dir=cache
                 )
             check(tmp_path / "b", path, {"x": noise(rows, 80)})
             return "Nothing has changed" in caplog.text
@@ -310,7 +310,7 @@ class TestCache:
             remembered(OLD),
             remembered(NEW),
             remembered(OLD, 3),
-            remembered(OLD, tf32=False),
+            remembered(OLD, min_block_size=2),
         ] == [False, True, False, False, False]
         for entry in cache.glob("engine-*"):
             entry.write_bytes(b"")

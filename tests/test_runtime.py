@@ -106,14 +106,9 @@ def test_a_cpu_output_sized_by_data_stops_being_bound(build, monkeypatch):
     bundle, _ = build(proto)
     calls, real = [], Binding.run
     monkeypatch.setattr(Binding, "run", lambda *args: (calls.append(1), real(*args))[1])
-    check(
-        bundle,
-        proto,
-        *(
-            {"x": f32(x)}
-            for x in [[1, 0, 0, 0], [0, 1, 0, 0], [1, 1, 1, 0], [0, 0, 0, 0], [1, 0, 1, 0]]
-        ),
-    )
+    with simulated(bundle), InferenceSession(bundle, "cuda") as session:
+        for x in [[1, 0, 0, 0], [0, 1, 0, 0], [1, 1, 1, 0], [0, 0, 0, 0], [1, 0, 1, 0]]:
+            assert_same(session.run(None, {"x": f32(x)}), reference(proto, {"x": f32(x)}))
     assert len(calls) == 2
 
 

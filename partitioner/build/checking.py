@@ -18,7 +18,7 @@ from partitioner import compare as comparing
 from partitioner import engines
 from partitioner.build.service import NotEvaluated, Service
 from partitioner.bundle.format import Checked
-from partitioner.bundle.reader import MODELS, sha256
+from partitioner.bundle.reader import sha256
 from partitioner.compare import FLOAT16, FLOAT32, Difference, Tolerance, allowing_for
 from partitioner.engines import cpu
 from partitioner.engines.form import Form, engine_form
@@ -53,8 +53,8 @@ SKIPPED = Verdict(note="--no-check was given")
 class EngineChecker:
     """May be called from many threads."""
 
-    def __init__(self, service: Service, plugins: tuple[str, ...]) -> None:
-        self._service, self._plugins = service, plugins
+    def __init__(self, service: Service) -> None:
+        self._service = service
         self._verdicts: dict[str, Verdict] = {}
         self._gpu_lock = threading.Lock()
 
@@ -79,7 +79,7 @@ class EngineChecker:
     @cached_property
     def _loader(self) -> Loader | None:
         try:
-            return Loader(self._service.toolchain, open_device(0), self._plugins)
+            return Loader(self._service.toolchain, open_device(0), self._service.plugins)
         except DeviceError:
             return None
 
@@ -148,7 +148,9 @@ class EngineChecker:
     def _key(self, request: Request, samples: Sequence[Inputs]) -> str:
         digest = hashlib.sha256(self._service.key(request).encode() + _code())
         packed = [[Packed.of(array) for array in inputs] for inputs in samples]
-        digest.update(msgspec.msgpack.encode([packed, self._loader is not None]))
+        digest.update(
+            msgspec.msgpack.encode([packed, self._loader is not None, self._service.custom_ops])
+        )
         return digest.hexdigest()
 
 
@@ -157,7 +159,8 @@ def against_twin(
 ) -> list[Difference]:
     """An engine's outputs against its twin's, allowing for what rounding does to its network."""
     twin = onnx.ModelProto.FromString(request.model)
-    session = cpu.OrtModel(request.model, cpu.Settings(optimise=False), service.folder / MODELS)
+    settings = cpu.Settings(service.custom_ops, optimise=False)
+    session = cpu.OrtModel(request.model, settings, service.models)
     expected = session.run({input_name(index): array for index, array in enumerate(inputs)})
 
     @cache

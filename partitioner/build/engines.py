@@ -20,7 +20,6 @@ from partitioner.build.service import Outcome
 from partitioner.engines.form import Form
 from partitioner.engines.request import Reply
 from partitioner.planning.blocks import TENSORRT, Block, every_block
-from partitioner.planning.options import libraries
 from partitioner.planning.partition import Partition
 from partitioner.planning.verdicts import Reason
 
@@ -35,7 +34,7 @@ class Built(NamedTuple):
 class EngineBuilder:
     def __init__(self, job: Job) -> None:
         self._job, self._samples = job, BlockSamples(job)
-        self._checker = EngineChecker(job.service, libraries(job.options.plugin_libraries))
+        self._checker = EngineChecker(job.service)
         self._reported: set[str] = set()
         self._model_lock = threading.Lock()  # the model is shared; only workers run in parallel
 

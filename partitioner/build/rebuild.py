@@ -20,7 +20,7 @@ from partitioner.bundle.writer import not_a_bundle, seal, staged
 from partitioner.engines.form import Form, engine_form
 from partitioner.errors import BundleError, OptionError
 from partitioner.model.weights import FOLDER as WEIGHTS
-from partitioner.planning.options import Options, PathLike, libraries
+from partitioner.planning.options import Options, PathLike
 
 _REMEDY = "run `partitioner build` on the model, which plans around such nodes"
 _KEYWORDS = (
@@ -48,7 +48,7 @@ def rebuild(bundle: PathLike, **options: Any) -> Plan:
         Service(settings, folder) as service,
     ):
         outcomes = remake(source, service)
-        checker = EngineChecker(service, libraries(settings.plugin_libraries))
+        checker = EngineChecker(service)
         for block in all_blocks(plan.blocks):
             if block.model is not None:
                 (folder / block.model).write_bytes(source.model(block))
@@ -70,7 +70,9 @@ def remake(
     bundle: Bundle, service: Service, *, keep_edge_names: bool = False
 ) -> dict[str, Outcome]:
     """Build every engine in the service's folder, which gets the bundle's weights."""
-    copy_weights(bundle, service.folder)
+    (service.folder / MODELS / WEIGHTS).mkdir(parents=True, exist_ok=True)
+    for name in bundle.weights:
+        shutil.copyfile(bundle.path / name, service.folder / name)
 
     def build(block: Block) -> Outcome:
         form = form_of(bundle, block, keep_edge_names=keep_edge_names)
@@ -102,12 +104,6 @@ def form_of(bundle: Bundle, block: Block, *, keep_edge_names: bool = False) -> F
         strict_nans=settings.strict_nans,
         keep_edge_names=keep_edge_names,
     )
-
-
-def copy_weights(bundle: Bundle, folder: Path) -> None:
-    (folder / MODELS / WEIGHTS).mkdir(parents=True, exist_ok=True)
-    for name in bundle.weights:
-        shutil.copyfile(bundle.path / name, folder / name)
 
 
 def _checked(checker: EngineChecker, block: Block, form: Form, engine: Path) -> Verdict:

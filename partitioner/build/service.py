@@ -44,9 +44,11 @@ class Outcome:
 class Service:
     """Works in `folder`, which is laid out as a bundle. May be called from many threads."""
 
-    def __init__(self, options: Options, folder: Path) -> None:
-        self.folder, self._plugins = folder, libraries(options.plugin_libraries)
-        self._models = str(folder / MODELS)
+    def __init__(self, options: Options, folder: Path, models: Path | None = None) -> None:
+        """`models` holds the weights that requests name, if they are not in `folder`."""
+        self.folder, self.plugins = folder, libraries(options.plugin_libraries)
+        self.models = models or folder / MODELS
+        self.custom_ops = libraries(options.custom_op_libraries)
         self.cache = None if options.no_cache else Cache(options.cache_dir)
         self.engine_keys: dict[str, str] = {}  # per engine file
         self.had_trouble = False  # a failure that may not happen again has shaped the result
@@ -59,7 +61,7 @@ class Service:
             else os.cpu_count() or 1
         )
         self._pool = Pool(
-            Setup(options.tensorrt, self._plugins),
+            Setup(options.tensorrt, self.plugins),
             options.jobs or min(cores, 8),
             options.build_timeout,
         )
@@ -107,13 +109,16 @@ class Service:
 
     def check(self, request: Request, inputs: Sequence[Array], *, generated: bool) -> Finding:
         """Compare the network that TensorRT parses from the request with its twin."""
-        answer = self._run(Check(request, self._models, list(map(Packed.of, inputs)), generated))
+        packed = list(map(Packed.of, inputs))
+        answer = self._run(Check(request, str(self.models), packed, generated, self.custom_ops))
         return answer.finding or Finding(unchecked=answer.problem, transient=True)
 
     def evaluate(
         self, request: Request, inputs: Sequence[Array], rounding: Rounding
     ) -> list[Array]:
-        answer = self._run(Evaluate(request, self._models, list(map(Packed.of, inputs)), rounding))
+        answer = self._run(
+            Evaluate(request, str(self.models), list(map(Packed.of, inputs)), rounding)
+        )
         if answer.outputs is None:
             raise NotEvaluated(answer.problem)
         return [packed.array() for packed in answer.outputs]
@@ -134,14 +139,16 @@ class Service:
         return Outcome(reply, name, cached=False)
 
     def _ask(self, request: Request, target: Path | None) -> Reply:
-        answer = self._run(Build(request, self._models, None if target is None else str(target)))
+        answer = self._run(
+            Build(request, str(self.models), None if target is None else str(target))
+        )
         reply = answer.reply or Reply(answer.problem, transient=True)
         self.had_trouble |= not _lasting(reply)
         return reply
 
     def _run(self, job: Job) -> Answer:
         model = job.request.model
-        weights = {Path(self._models, name.decode()) for name in _WEIGHT_NAME.findall(model)}
+        weights = {self.models / name.decode() for name in _WEIGHT_NAME.findall(model)}
         size = sum(path.stat().st_size for path in weights if path.exists())
         return self._pool.ask(job, len(model) + size)
 
@@ -151,7 +158,7 @@ class Service:
     @cached_property
     def circumstances(self) -> bytes:
         """All else that decides an answer. The builder's own code stands for its settings."""
-        files = [builder.__file__, *self._plugins]
+        files = [builder.__file__, *self.plugins]
         return msgspec.msgpack.encode([self._pool.greeting, [sha256(Path(file)) for file in files]])
 
 

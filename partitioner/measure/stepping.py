@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
-from partitioner.build.rebuild import copy_weights, form_of
+from partitioner.build.rebuild import form_of
 from partitioner.build.service import Service
 from partitioner.bundle.format import Block
-from partitioner.bundle.reader import Bundle
+from partitioner.bundle.reader import MODELS, Bundle
 from partitioner.engines.cpu import OrtError, OrtModel, Settings
 from partitioner.engines.guard import outside
 from partitioner.engines.network.graph import Rounding
@@ -28,6 +28,12 @@ from partitioner.runtime.record import Record, Warner
 from partitioner.runtime.resources import GpuCode, HostModels
 
 RunBlock = Callable[[Block, Feed], list[Any]]
+
+
+def out_of_range(block: Block, inputs: Feed) -> str | None:
+    """Why a session would run the block's twin on these inputs, if it would."""
+    values = {name: block.value_ranges[name] for name in block.shape_inputs}
+    return outside(inputs, block.ranges, values)
 
 
 class Stepper(contextlib.ExitStack):
@@ -66,7 +72,7 @@ class Stepper(contextlib.ExitStack):
 
     def network(self, block: Block, inputs: Feed, *, rounding: Rounding) -> list[Any]:
         """By the twin, where a session would run no engine."""
-        if block.engine is None or outside(inputs, block.ranges, block.value_ranges):
+        if block.engine is None or out_of_range(block, inputs):
             return self.twin(block, inputs)
         request = form_of(self.bundle, block).request
         return self.service.evaluate(request, list(inputs.values()), rounding)
@@ -100,10 +106,13 @@ class Stepper(contextlib.ExitStack):
     @cached_property
     def service(self) -> Service:
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="partitioner-")))
-        copy_weights(self.bundle, folder)
-        flavour = self.bundle.plan.toolchain.flavour
-        options = Options(tensorrt=flavour, plugin_libraries=self._plugins, no_cache=True)
-        return self.enter_context(Service(options, folder))
+        options = Options(
+            tensorrt=self.bundle.plan.toolchain.flavour,
+            custom_op_libraries=self._custom_ops,
+            plugin_libraries=self._plugins,
+            no_cache=True,
+        )
+        return self.enter_context(Service(options, folder, self.bundle.path / MODELS))
 
     @cached_property
     def _code(self) -> GpuCode:

@@ -32,12 +32,11 @@ from partitioner.compare import (
     compare,
 )
 from partitioner.engines.cpu import Settings, to_numpy
-from partitioner.engines.guard import outside
 from partitioner.engines.network.graph import Rounding
 from partitioner.errors import ModelError
 from partitioner.loss import loss
 from partitioner.measure.references import Reference, Results, dequantised
-from partitioner.measure.stepping import Stepper
+from partitioner.measure.stepping import Stepper, out_of_range
 from partitioner.model.feeds import FeedSource, read_feed
 from partitioner.model.load import Source
 from partitioner.model.signature import Feed
@@ -185,7 +184,7 @@ class _Verifier:
     def _on_network(self, block: Block, inputs: Feed) -> BlockResult:
         if block.engine is None:
             return _unchecked("a kernel of ours has no network, and it did not run on a GPU")
-        if problem := outside(inputs, block.ranges, block.value_ranges):
+        if problem := out_of_range(block, inputs):
             return _unchecked(f"its twin runs on this feed, since {problem}")
         if self._stepper.no_networks:
             return _unchecked(self._stepper.no_networks)

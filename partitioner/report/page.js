@@ -160,9 +160,12 @@ function tensorTable(block, names) {
   });
 }
 
+const CHECKED = { gpu: "checked on the GPU,", network: "its network was checked,", none: "not checked:" };
+
 function showBlock(block, found) {
   const own = nodes.filter((node) => node.block === block);
   const facts = [plural(own.length, "node"), `${percent(block.flops / totalFlops)} of FLOPs`, block.within, block.engine];
+  if (block.checked) facts.push(`${CHECKED[block.checked]} ${block.check_note}`);
   const fill = (node, row) => {
     row.classList.toggle("found", node === found);
     return [node.name, node.op, why(node)];

@@ -35,6 +35,7 @@ MENDS: list[tuple[Iterable[str], Rule]] = [
     (["LayerNormalization", "RMSNormalization"], floats.stash_type),
     (["LogSoftmax"], floats.log_softmax),
     (["Loop"], indices.loop),
+    (["LpPool"], layers.lp_pool),
     (["MeanVarianceNormalization"], floats.mean_variance),
     (["Mod"], floats.float_mod),
     (["OneHot"], indices.one_hot),

@@ -1,4 +1,4 @@
-"""Convolutions and recurrences whose settings TensorRT reads in another way than ONNX Runtime."""
+"""Windows and recurrences whose settings TensorRT reads in another way than ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -32,6 +32,20 @@ def conv_transpose(e: Emitter) -> Results:
     before = total // 2 if mode == "SAME_UPPER" else total - total // 2
     pads = np.concatenate([before, total - before]).tolist()
     return e.amended(auto_pad=None, output_shape=None, pads=pads, output_padding=extra.tolist())
+
+
+def lp_pool(e: Emitter) -> Results:
+    """TensorRT scales an average by the whole window, even one that overhangs.
+
+    Zeros add nothing to a norm, so the overhang becomes padding. That needs no window to lie
+    wholly in it; a rule of the planner judges the other forms by their sizes.
+    """
+    require(e.attribute("ceil_mode") and e.attribute("auto_pad", "NOTSET") == "NOTSET")
+    kernel = np.array(e.attribute("kernel_shape", ()))
+    before, after = np.reshape(e.attribute("pads") or [0] * 2 * len(kernel), (2, -1))
+    after = after + (e.attribute("strides") or [1] * len(kernel)) - 1
+    require((after < kernel).all() and max(e.attribute("dilations") or [1]) == 1)
+    return e.amended(ceil_mode=None, pads=[*before.tolist(), *after.tolist()])
 
 
 def recurrence_settings(e: Emitter) -> Results:
