@@ -86,7 +86,7 @@ class Loader:
 
     def failure(self, doing: str, remedy: str = _AVOID) -> DeviceError:
         """The error for a call that has just failed. Its type says what is at fault."""
-        errors = self.errors.take() + self.errors.take_background()
+        errors = self.errors.take() or self.errors.take_background()
         words = f"TensorRT cannot {doing}: {errors[0] if errors else 'it gave no reason'}"
         if dead := death_of(self.device):
             return dead

@@ -23,12 +23,20 @@ class SingleEngine:
     TensorRT refuses the GPU, `DeadContext` after a sticky error, and otherwise `DeviceError`.
     """
 
-    def __init__(self, loader: Loader, data: bytes, output_types: Sequence[np.dtype[Any]]) -> None:
+    def __init__(
+        self,
+        loader: Loader,
+        data: bytes,
+        output_types: Sequence[np.dtype[Any]],
+        *,
+        eager: bool = False,
+    ) -> None:
+        """With TensorRT-RTX, an `eager` one waits for kernels specialised to its shapes."""
         self._device, self._types = loader.device, output_types
         with self._device, self._diagnosed(), contextlib.ExitStack() as owned:
             self._engine = engine = loader.load(data)
             owned.callback(engine.close)
-            self._context = engine.context()
+            self._context = engine.context(eager=eager)
             self._memory = memory = Memory(self._device)
             owned.callback(memory.close)  # first, since it waits for the queued work
             self._owned = owned.pop_all()

@@ -22,6 +22,7 @@ LEGACY_STREAM = 1  # CUDA's handle for the default stream
 # In the words of the driver, pycuda and TensorRT: memory is short, or another thread is capturing.
 _PASSING = re.compile(
     r"out.?of.?memory|cuda ?error:? 2\b|bad_alloc|failed_allocation|could not be allocated"
+    r"|allocation failed|failed to m?alloc"
     r"|stream_capture|stream is capturing|during capture",
     re.IGNORECASE,
 )

@@ -191,7 +191,12 @@ class Rtx(IExecutionContext):
         self._swaps_kernels = strategy.name == "LAZY" and any(
             low != high for low, _, high in self._engine.shapes.values()
         )
-        self._seen, self._compiling = set(), False
+        self._seen, self._compiling, self._eager = set(), False, strategy.name == "EAGER"
+
+    def _succeeds(self, call, **options):
+        if self._eager and self._library.trouble(self._engine, "specialise"):
+            call = "specialise"
+        return super()._succeeds(call, **options)
 
     def __del__(self):
         """The bindings hold the GIL here, while TensorRT-RTX waits for the compile to end."""

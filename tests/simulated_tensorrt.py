@@ -81,7 +81,9 @@ class Library:
         return self.blueprints.setdefault(hashlib.sha256(engine).digest(), blueprint)
 
     def fail(self, blueprint, call, words="Error Code 1: Myelin (no kernel for this layer)"):
-        """`call` is deserialize, create_context, enqueue or compile. No `words` mends it."""
+        """`call` is deserialize, create_context, enqueue, compile (in the background) or
+        specialise (an eager context's run). No `words` mends it.
+        """
         self._troubles[id(blueprint), call] = words
 
     def module(self, classic=False):

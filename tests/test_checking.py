@@ -5,6 +5,7 @@ import errno
 import numpy as np
 import onnx
 import pytest
+from cuda.bindings.driver import CUresult
 
 import partitioner
 from partitioner.build import pipeline
@@ -185,13 +186,23 @@ class TestOnTheSimulatedGpu:
         _, plan = build(CHAIN, precision="fp16", no_cache=True)
         assert (list(plan.blocks[0].float32_nodes), plan.fallbacks) == (["b"], [])
 
-    @pytest.mark.parametrize("call", ["deserialize", "create_context", "enqueue"])
+    @pytest.mark.parametrize("call", ["deserialize", "create_context", "enqueue", "specialise"])
     def test_an_engine_that_builds_and_cannot_run_costs_one_node(self, build, spoil, gpu, call):
         spoil(lambda tanh, blueprint: tanh and gpu.tensorrt.fail(blueprint, call))
         _, plan = build(CHAIN, no_cache=True)
         assert [(f.node, f.reason) for f in plan.fallbacks] == [("b", "build_failed")]
         assert "does not run" in plan.fallbacks[0].detail
         assert not gpu.leaks
+
+    def test_an_engine_that_crashes_the_gpu_costs_its_block(self, build, spoil, gpu):
+        def crash(outputs):
+            gpu.failures["synchronize"] = CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
+            return outputs
+
+        spoil(lambda tanh, blueprint: tanh and setattr(blueprint, "corrupt", crash))
+        _, plan = build(CHAIN, no_cache=True)
+        assert [f.reason for f in plan.fallbacks] == ["build_failed"] * 4
+        assert "ILLEGAL_ADDRESS" in plan.fallbacks[0].detail
 
     @pytest.mark.parametrize("full", [True, False], ids=["is full", "runs no engine"])
     def test_a_gpu_at_fault_blames_no_node(self, build, spoil, gpu, full):

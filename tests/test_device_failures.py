@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -112,6 +113,39 @@ def test_a_feed_that_fails_the_twin_too_is_not_held_against_the_engine(build, gp
         gpu.tensorrt.fail(blueprint, "enqueue", None)
         assert session.run(None, {"x": f32([1, 2, 3]), "i": [2]})[0].tolist() == [3]
         assert where(session) == ["tensorrt"]
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_kernels_that_fail_to_specialise_cost_only_the_graph(chain, gpu, device):
+    gpu.tensorrt.fail(gpu.blueprints["b0"], "specialise")
+    with InferenceSession(chain, device) as session, recorded_warnings() as said:
+        session.warm_up(chain_feed(4))
+        run_and_compare(session, 4)
+        assert (where(session), len(said)) == (["tensorrt"] * 3, 1)
+    assert not gpu.leaks
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["GPU memory allocation failed for persistent buffer", "Failed to allocate host memory"],
+)
+def test_tensorrts_words_for_a_lack_of_memory_retire_no_engine(chain, gpu, words):
+    with InferenceSession(chain) as session, recorded_warnings():
+        for trouble in (words, None):
+            gpu.tensorrt.fail(gpu.blueprints["b0"], "enqueue", trouble)
+            run_and_compare(session, 4)
+        assert where(session) == ["tensorrt"] * 3
+
+
+def test_an_error_keeps_no_view_of_pinned_memory(build, gpu):
+    text = "(int64[1] i) => (y) { a = Abs(i) y = Gather(table, a) }"
+    bundle, _ = build(model(text, table=f32([1, 2])), exclude_op="Gather")
+    gpu.tensorrt.learn(bundle)
+    with InferenceSession(bundle, "cuda") as session, pytest.raises(FeedError) as caught:
+        session.run(None, {"i": [7]})
+    frames = [frame for frame, _ in traceback.walk_tb(caught.value.__cause__.__traceback__)]
+    assert frames
+    assert not any("feed" in frame.f_locals for frame in frames)
 
 
 def test_a_warning_made_fatal_is_fatal_on_every_call(chain, gpu):

@@ -27,7 +27,7 @@ from partitioner.engines.request import Departure, Packed, Request, input_name
 from partitioner.engines.runner import EngineFailure, Loader, ShapeRefused
 from partitioner.engines.single import SingleEngine
 from partitioner.errors import DeviceError
-from partitioner.kernels.device import open_device
+from partitioner.kernels.device import DeadContext, open_device
 from partitioner.model import limits
 from partitioner.model.kinds import numpy_type
 from partitioner.model.protos import graphs_in, nodes_in, tensors_in
@@ -45,6 +45,7 @@ class Verdict(msgspec.Struct, frozen=True):
     departures: list[Departure] = []  # nodes that the network computes wrongly
     wrong: str = ""  # how the engine differs on the GPU, where the network does not
     broken: str = ""  # why the engine does not run on the GPU
+    fatal: bool = False  # it crashed the GPU, which this process cannot use again
 
 
 SKIPPED = Verdict(note="--no-check was given")
@@ -57,6 +58,7 @@ class EngineChecker:
         self._service = service
         self._verdicts: dict[str, Verdict] = {}
         self._gpu_lock = threading.Lock()
+        self._gpu_trouble: str | None = None  # None until the GPU has been tried
 
     def check(self, form: Form, engine: Path, samples: Sequence[Inputs]) -> Verdict:
         """Every sample is compared. Generated inputs are, only if no sample shows anything."""
@@ -83,22 +85,25 @@ class EngineChecker:
         except DeviceError:
             return None
 
-    @cached_property
-    def _runs_a_trivial_engine(self) -> bool:
-        """If it does not, a failed engine says nothing about its nodes."""
-        model = onnx.parser.parse_model(_TRIVIAL)
-        outcome = self._service.build(engine_form(model, {"x": ([1], [1], [1])}, {}).request)
-        try:
-            self._run(self._service.folder / outcome.engine, [np.ones(1, np.float32)], ["float32"])
-        except DeviceError:
-            return False
-        return True
-
-    def _run(self, engine: Path, inputs: Inputs, types: Sequence[str]) -> list[Array]:
+    def _run(self, request: Request, engine: Path, inputs: Inputs, *, eager: bool) -> list[Array]:
         assert self._loader is not None
-        dtypes = [np.dtype(name) for name in types]
-        with self._gpu_lock, SingleEngine(self._loader, engine.read_bytes(), dtypes) as single:
+        types = [np.dtype(output.dtype) for output in request.outputs]
+        self._loader.errors.take_background()  # those of another engine
+        with SingleEngine(self._loader, engine.read_bytes(), types, eager=eager) as single:
             return single.run(inputs)
+
+    def _trouble_with_any_engine(self) -> str:
+        """If a trivial engine fails, the failure of another says nothing about its nodes."""
+        if self._gpu_trouble is None:
+            trivial = onnx.parser.parse_model(_TRIVIAL)
+            request = engine_form(trivial, {"x": ([1], [1], [1])}, {}).request
+            engine = self._service.folder / self._service.build(request).engine
+            self._gpu_trouble = ""
+            try:
+                self._run(request, engine, [np.ones(1, np.float32)], eager=False)
+            except DeviceError as error:
+                self._gpu_trouble = str(error)
+        return self._gpu_trouble
 
     def _check(
         self, request: Request, engine: Path, samples: Sequence[Inputs]
@@ -122,28 +127,40 @@ class EngineChecker:
             settled |= not finding.inputs_at_fault
             twin_runs = not (finding.transient or (finding.unchecked and finding.inputs_at_fault))
             if self._loader is not None and twin_runs:
-                try:
-                    verdict = self._on_gpu(request, engine, inputs, verdict, source)
-                except (DeviceError, ShapeRefused) as error:
-                    if isinstance(error, EngineFailure) and self._runs_a_trivial_engine:
-                        return Verdict(note=source, broken=str(error)), False
-                    note = f"{verdict.note}; the GPU did not run it: {error}"
-                    verdict, lasting = Verdict(verdict.checked, note), False
-            if verdict.wrong:
+                verdict, repeatable = self._on_gpu(request, engine, inputs, verdict, source)
+                lasting &= repeatable
+            if verdict.wrong or verdict.broken:
                 return verdict, lasting
             best = max(verdict, best, key=lambda own: ("none", "network", "gpu").index(own.checked))
         return best, lasting
 
     def _on_gpu(
         self, request: Request, engine: Path, inputs: Inputs, so_far: Verdict, source: str
-    ) -> Verdict:
-        actual = self._run(engine, inputs, [output.dtype for output in request.outputs])
-        found = against_twin(self._service, request, inputs, actual)
-        for output, difference in zip(request.outputs, found, strict=True):
+    ) -> tuple[Verdict, bool]:
+        """For varying shapes TensorRT-RTX has general and specialised kernels, so both run."""
+        assert self._loader is not None
+        varies = self._loader.rtx and any(low != high for low, _, high in request.shapes.values())
+        with self._gpu_lock:
+            try:
+                if not (trouble := self._trouble_with_any_engine()):
+                    modes = (False, True) if varies else (False,)
+                    runs = [self._run(request, engine, inputs, eager=eager) for eager in modes]
+            except (EngineFailure, DeadContext) as error:
+                if fatal := isinstance(error, DeadContext):
+                    self._gpu_trouble = f"another engine crashed it: {error}"
+                return Verdict(note=source, broken=str(error), fatal=fatal), False
+            except (DeviceError, ShapeRefused) as error:
+                trouble = str(error)
+        if trouble:
+            note = f"{so_far.note}; the GPU did not run it: {trouble}"
+            return Verdict(so_far.checked, note), False
+        found = [own for run in runs for own in against_twin(self._service, request, inputs, run)]
+        for output, difference in zip(request.outputs * len(runs), found, strict=True):
             if not difference.passed:
-                return Verdict(note=source, wrong=f"on the GPU, '{output.name}' {difference}")
-        told = any(own.compared for own in found) and all(d.compared or not d.remark for d in found)
-        return Verdict("gpu", source) if told else so_far
+                return Verdict(note=source, wrong=f"on the GPU, '{output.name}' {difference}"), True
+        unstable = any(own.remark and not own.compared for own in found)
+        told = any(own.compared for own in found) and not unstable
+        return Verdict("gpu", source) if told else so_far, True
 
     def _key(self, request: Request, samples: Sequence[Inputs]) -> str:
         digest = hashlib.sha256(self._service.key(request).encode() + _code())

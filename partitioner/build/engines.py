@@ -139,7 +139,8 @@ class EngineBuilder:
         verdict = self._checker.check(form, self._job.service.folder / outcome.engine, samples)
         if verdict.broken:
             words = f"its engine was built, and does not run: {form.restore(verdict.broken)}"
-            return verdict, Failure(Reason.BUILD_FAILED, words)
+            whole = dict.fromkeys(owners, words) if verdict.fatal else {}  # no part can be tried
+            return verdict, Failure(Reason.BUILD_FAILED, words, wrong=whole)
         if not verdict.departures and not verdict.wrong:
             return verdict, None
         wrong = {

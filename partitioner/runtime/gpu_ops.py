@@ -163,6 +163,7 @@ class EngineOp(BlockOp):
         self._key: list[Any] | None = None
         self._refusal = ""
         self._by_data: list[int] = []
+        self.capture_failure: EngineFailure | None = None  # since `before_capture`
         self._general: Context | None = None  # for runs that are not a graph's
         try:
             if not self.has_failed:
@@ -195,7 +196,10 @@ class EngineOp(BlockOp):
             for index in self._by_data:
                 self._outputs[index].shape = context.reported_shape(index)
         except EngineFailure as failure:
-            self._give_up(record, failure)
+            if self._context is self._general:
+                self._give_up(record, failure)
+            else:
+                self._without_specialising(record, failure)
             return
         for slot in self.host_outputs:
             slot.host = slot.pinned_view(slot.shape)
@@ -214,6 +218,7 @@ class EngineOp(BlockOp):
 
     def before_capture(self) -> None:
         """A graph is valid only while its context keeps its shapes, so it needs one to itself."""
+        self.capture_failure = None
         if self._is_dynamic:
             self._context, self._key = self._engine.context(eager=True), None
 
@@ -237,6 +242,14 @@ class EngineOp(BlockOp):
             self._failures.warn_of(self._block, self._twins.warn)
         else:
             self._decline(record, self._refusal)
+
+    def _without_specialising(self, record: Record, failure: EngineFailure) -> None:
+        """Kernels that fail to compile for one shape cost its graph, and not the engine."""
+        assert self._context is not None
+        self.memory.synchronize()
+        self._context.close()
+        self._context, self._key, self.capture_failure = self._general, None, failure
+        self.run(record)
 
     def _give_up(self, record: Record, failure: EngineFailure) -> None:
         self._key, self._refusal = None, str(failure)

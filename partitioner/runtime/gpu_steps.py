@@ -138,6 +138,10 @@ class Segment:
             ready, epoch = self._make_contexts(), memory.epoch
             self._queue(record)
             memory.synchronize()  # the contexts must be idle
+            for engine in self._engines:
+                if ready and engine.capture_failure is not None:
+                    ready = False
+                    self._warn_of(engine.capture_failure)
             if ready and epoch == memory.epoch and all(op.can_capture() for op in self.ops):
                 handle = self._capture(record)
         finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -159,6 +160,10 @@ class GpuLane(HostLane):
             segment.retire_failed_engines()
 
     def _recover(self, error: BaseException) -> None:
+        cause: BaseException | None = error
+        while cause is not None:  # its frames hold views of pinned memory, which will be freed
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__cause__
         if isinstance(error, DeviceError) and not isinstance(error, EngineFailure):
             self.close()  # its state is unknown, and its memory may be what the GPU lacks
             return
@@ -212,7 +217,7 @@ class LanePool:
                 self._changed.notify_all()
 
     def warm_up(self, least: int, calls: Sequence[Call], new_record: Callable[[], Record]) -> None:
-        """Every lane that exists, and new ones up to `least`. Each is held until all are warm."""
+        """As many lanes as exist, or `least`. Each is held until all are warm."""
         with self._warming, contextlib.ExitStack() as held:
             with self._lock:
                 count = min(max(least, self._busy + len(self._idle)), self._limit)

@@ -15,7 +15,7 @@ from partitioner.bundle.format import Plan, all_blocks
 from partitioner.bundle.reader import Bundle
 from partitioner.engines.runner import UnsupportedGpu
 from partitioner.errors import DeviceError, FeedError, OptionError
-from partitioner.kernels.device import death_of, open_device
+from partitioner.kernels.device import DeadContext, death_of, open_device
 from partitioner.model.signature import FeedChecker, Port, on_gpu, unknown_name
 from partitioner.planning.options import PathLike, libraries
 from partitioner.planning.ranges import InputRange
@@ -265,8 +265,8 @@ class InferenceSession:
                     self._give_up("call", error, "a call that the GPU fails runs on the CPU")
                     return work(self._host, call, str(error))
         kind, reason = self._loss
-        if needs_gpu:
-            raise kind(reason)
+        if needs_gpu or (kind is DeadContext and self._host_device != "cpu"):
+            raise kind(reason)  # ONNX Runtime's CUDA provider shares the dead context
         self._give_up("gpu", kind(reason), "every block runs on the CPU")
         return work(self._host, call, reason)
 
