@@ -74,6 +74,8 @@ class Builder:
             return Refused(self._first_error())
         error = parser.get_error(0)
         words = _plain(error.desc())
+        if re.fullmatch(r"node_\d+", words):  # the cause was only logged
+            words = self._first_error()
         if words in ("", "false"):
             words = f"TensorRT's parser refuses {error.node_operator()}"
         return Refused(words, error.node())

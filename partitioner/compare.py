@@ -34,8 +34,9 @@ FLOAT16 = Tolerance(8 * 2**-11)  # also TF32, which has the same mantissa; both 
 
 _NOISE_MARGIN = 4  # one measurement of noise is itself noisy
 _MOST_EXCUSED = 0.5  # relative error; zeros have 1
-UNSTABLE = _MOST_EXCUSED / 2  # noise past this leaves no numbers to compare
+_UNSTABLE = _MOST_EXCUSED / 2  # noise past this leaves no numbers to compare
 _MASK, _MASK_GAP = 5e3, 100
+_SLICE, _FINEST = 8, 64
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Difference:
     absolute: float = 0
     relative: float = 0  # to the reference's largest magnitude
     overall: float = 0  # the norm of the error, over the norm of the reference
+    scaled: float = 0  # the least rtol at which it would pass
     compared: int = 0  # elements; NaN and infinity do not count
     problem: str = ""  # if they differ in more than their numbers
     remark: str = ""  # why it passes beyond its tolerance
@@ -87,7 +89,7 @@ def compare(actual: Any, reference: Any, allowed: Tolerance) -> Difference:
     if np.array_equal(actual, reference):
         return Difference(True, compared=reference.size)
     with np.errstate(over="ignore", invalid="ignore"):
-        return _by_numbers(actual.reshape(-1), reference.reshape(-1), allowed)
+        return _by_numbers(np.atleast_1d(actual), np.atleast_1d(reference), allowed)
 
 
 def _by_numbers(actual: NDArray[Any], reference: NDArray[Any], allowed: Tolerance) -> Difference:
@@ -95,20 +97,38 @@ def _by_numbers(actual: NDArray[Any], reference: NDArray[Any], allowed: Toleranc
     magnitude = np.abs(reference, dtype=np.float64)
     ordinary = _ordinary(magnitude)
     norm = _norm(magnitude[ordinary])
+    largest = float(error.max())
     if reference.dtype.kind == "f":
         # Below its smallest normal number, a type has no relative precision to speak of.
-        typical = max(norm / math.sqrt(magnitude[ordinary].size), np.finfo(reference.dtype).tiny)
-        passed = (error <= allowed.atol + allowed.rtol * (magnitude + typical)).all()
+        least = float(np.finfo(reference.dtype).tiny)
+        typical: Any = max(norm / math.sqrt(magnitude[ordinary].size), least)
+        if largest > allowed.rtol * typical / _FINEST:
+            typical = _by_slices(magnitude, typical)
+        scaled = float(((error - allowed.atol) / (magnitude + typical)).max())
     else:
-        passed, error = np.False_, np.maximum(error, actual != reference)
-    largest = float(error.max())
+        largest = scaled = max(largest, 1)
     return Difference(
-        bool(passed),
+        reference.dtype.kind == "f" and scaled <= allowed.rtol,
         largest,
         largest / (float(magnitude.max()) or 1),
         _norm(error[ordinary]) / norm if norm else math.inf,
+        scaled,
         reference.size,
     )
+
+
+def _by_slices(magnitude: NDArray[Any], typical: float) -> Any:
+    """Scores beside coordinates get a scale of their own, as does any slice far below the rest.
+
+    A slice with zeros does not, for it may be small only because a Relu cut it off.
+    """
+    scale: Any = typical
+    for axis, length in enumerate(magnitude.shape):
+        others = tuple(own for own in range(magnitude.ndim) if own != axis)
+        if length > 1 and magnitude.size >= _SLICE * length:
+            own = _SLICE * magnitude.mean(others, keepdims=True)
+            scale = np.minimum(scale, np.where(magnitude.all(others, keepdims=True), own, typical))
+    return np.maximum(scale, typical / _FINEST)
 
 
 def _ordinary(magnitude: NDArray[Any]) -> Any:
@@ -143,11 +163,11 @@ def allowing_for(
         spread = compare(one, other, EXACT)
         if (
             not spread.problem
-            and found.absolute <= _NOISE_MARGIN * spread.absolute
+            and found.scaled <= _NOISE_MARGIN * spread.scaled
             and found.overall <= min(_NOISE_MARGIN * spread.overall, _MOST_EXCUSED)
         ):
             return dataclasses.replace(found, passed=True, remark=f"{cause} by as much")
-        if spread.overall >= UNSTABLE and _same_outline(actual, one, other):
+        if spread.overall >= _UNSTABLE and _same_outline(actual, one, other):
             remark = f"{cause} so far that only its type, rank and scale were compared"
             return dataclasses.replace(found, passed=True, compared=0, remark=remark)
     return found
@@ -170,4 +190,4 @@ def _same_outline(actual: Any, one: Any, other: Any) -> bool:
 
 
 def _unlike(problem: str) -> Difference:
-    return Difference(False, math.inf, math.inf, math.inf, problem=problem)
+    return Difference(False, math.inf, math.inf, math.inf, math.inf, problem=problem)

@@ -227,6 +227,13 @@ CASES = {
         {"dims": {"N": (1, 5, 9)}},
         stays_on_cpu=True,
     ),
+    "wrapping past a crop": Case(
+        '(float[5] x) => (y) <int64[2] p = {-1, 3}> { y = Pad<mode="wrap">(x, p) }',
+        19,
+        {"x": f32([0, 1, 2, 3, 4])},
+        [1, 2, 3, 4, 1, 2, 3],
+        (indices.wrapping_pad,),
+    ),
     "long sum in float16": Case(
         "(float16[70000] x) => (y) { y = ReduceLogSumExp(x) }",
         18,

@@ -112,6 +112,30 @@ def test_a_640_wide_image_resized_by_seven_tenths_is_448_wide(build, mode, width
     assert check(bundle, proto, {"x": noise(1, 1, 2, 640)})[0].shape == (1, 2, 2, 448)
 
 
+def test_fp16_does_not_round_the_positions_of_a_resize(build):
+    text = "(float[1,1,W] x) => (y) { c = Conv(x, k)  z = Resize(c, , , s)  y = Conv(z, k) }"
+    proto = model(text, s=i64([1, 1, 224]), k=f32([[[1]]]))
+    bundle, plan = build(proto, dims={"W": "64:224:640"}, precision="fp16")
+    assert "y" not in plan.blocks[0].float32_nodes
+    check(bundle, proto, *({"x": f32([[np.arange(width)]])} for width in (300, 481, 640)))
+
+
+@pytest.mark.parametrize(("step", "on_cpu"), [(0.1, {"y": "mistranslated"}), (0.25, {})])
+def test_a_range_of_floats_has_onnx_runtimes_length(build, step, on_cpu):
+    text = "(float[N] x) => (y) { n = Size(x)  f = Cast<to=1>(n)  b = Mul(f, step)  y = Range(zero, b, step) }"
+    proto = model(text, step=f32(step), zero=f32(0))
+    bundle, plan = build(proto, dims={"N": "1:8:64"})
+    assert reasons(plan) == on_cpu
+    check(bundle, proto, *({"x": noise(size)} for size in range(1, 20)))
+
+
+def test_a_test_for_nan_is_seen_through_the_inputs_of_a_body():
+    text = """(float[2,4] x) => (z) { s = ReduceMax(x)  u = Add(x, s)
+        z = Scan(u)<num_scan_inputs=1, body = b(float[4] v) => (bool[4] f) { f = IsNaN(v) }>
+    }"""
+    assert reasons(partitioner.plan(model(text), strategy="fewest"))["s"] == "mistranslated"
+
+
 def test_a_resize_that_tensorrt_computes_exactly_keeps_its_own_layer():
     proto = model("(float[1,1,4,4] x) => (y) { y = Resize(x, , s) }", s=f32([1, 1, 2, 0.5]))
     assert partitioner.plan(proto, strategy="fewest").blocks[0].ops == ["Resize"]

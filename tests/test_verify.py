@@ -52,6 +52,15 @@ def test_no_noise_excuses_zeros(spread):
     assert not allowing_for(pairs, 0 * right, right, FLOAT32).passed
 
 
+def test_large_columns_do_not_excuse_errors_in_small_ones():
+    right = np.abs(noise(100, 8)) * f32([1280] * 4 + [0.3] * 4)
+    rounded, wrong = np.float32(np.float16(right)), right.copy()
+    wrong[:, 4:] = 1 - wrong[:, 4:]
+    pairs = [(rounded, right, "rounding moves it")]
+    assert allowing_for(pairs, rounded, right, FLOAT16).passed
+    assert not allowing_for(pairs, wrong, right, FLOAT16).passed
+
+
 def test_the_loss_is_told_in_a_users_terms():
     words = loss(f32([[3, 4], [0, 5]]), f32([[4, 3], [0, 5]]))
     assert words.startswith("has relative error 0.2, cosine 0.980000, top-1 agreement 50.0%")

@@ -29,7 +29,8 @@ WEIGHTS["Resize"] = 8
 
 def work(pending, pipe):
     """In a child, since both ONNX Runtime and TensorRT can abort the process."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    for stream in (1, 2):  # TensorRT prints past its logger
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     service = InProcess(lambda outcome: pipe.send(("at", seed, outcome)))
     for op, number in pending:
         outcome = "no reference", "", []

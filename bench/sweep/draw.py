@@ -178,11 +178,16 @@ class Draw:
         else:
             self.skip()
 
-    def counted(self, count):
-        """Add an input that the model computes, as the length of another."""
+    def counted(self, count, times=None):
+        """Add an input that the model computes from the length of another."""
         self.feed["counted"] = np.zeros(count, np.float32)
-        self._before.append(helper.make_node("Size", ["counted"], [f"x{len(self.inputs)}"]))
-        self.inputs.append(self._before[-1].output[0])
+        name = f"x{len(self.inputs)}"
+        self._before.append(helper.make_node("Size", ["counted"], ["n" if times else name]))
+        if times:
+            self.constants["times"] = np.array(times, np.float32)
+            self._before.append(helper.make_node("Cast", ["n"], ["real"], to=1))
+            self._before.append(helper.make_node("Mul", ["real", "times"], [name]))
+        self.inputs.append(name)
 
     def skip(self):
         self.inputs.append("")

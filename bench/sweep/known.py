@@ -1,6 +1,7 @@
 """The differences that remain. docs/checking.md lists each, and a test holds it to that."""
 
 import numpy as np
+from onnx.reference import ReferenceEvaluator
 
 from partitioner.compare import EXACT, compare
 from partitioner.engines.check import SUMS
@@ -10,10 +11,10 @@ EMPTY = "ONNX leaves a mean or a pool of no elements undefined"
 WIDE_INTEGERS = "ONNX Runtime reduces integers in floating point"
 ORDER = "The order of a sum or a product matters"
 ORT_OVERFLOWS = "ONNX Runtime overflows or cancels where an engine does not"
-ORT_SIGN = "ONNX Runtime gives the wrong Sign for some int64 values past int32"
+ORT_INT64 = "ONNX Runtime misjudges some int64 values past int32"
 INFINITE_MEAN = "The mean that LayerNormalization returns for a row with an infinity"
 
-KNOWN = [REFUSES, EMPTY, WIDE_INTEGERS, ORDER, ORT_OVERFLOWS, ORT_SIGN, INFINITE_MEAN]
+KNOWN = [REFUSES, EMPTY, WIDE_INTEGERS, ORDER, ORT_OVERFLOWS, ORT_INT64, INFINITE_MEAN]
 
 
 def explain_failure(case, feed, words):
@@ -40,8 +41,9 @@ def explain(case, feed, name, actual, expected):
         return EMPTY
     if op.startswith("Reduce") and x.dtype.kind == "i" and op not in ("ReduceMax", "ReduceMin"):
         return WIDE_INTEGERS if bound > min(2**53, np.iinfo(x.dtype).max) else None
-    if op == "Sign" and x.dtype == np.int64 and np.array_equal(actual, np.sign(x)):
-        return ORT_SIGN
+    if op in ("Clip", "Max", "Min", "Sign") and actual.dtype == np.int64:
+        exact = ReferenceEvaluator(case.model).run([name], feed)[0]
+        return ORT_INT64 if np.array_equal(actual, exact) else None
     if op == "LayerNormalization" and name == "y1" and np.isinf(x).any():
         return INFINITE_MEAN
     if x.dtype.kind != "f":

@@ -185,9 +185,9 @@ def arange(d):
     dtype = d.dtype()
     step = d.pick(1, 2, -1, -3, 0.1, 0.25, -0.3) if dtype.kind == "f" else d.pick(1, 2, -1, -3)
     start = d.values((), dtype, "extreme" if d.regime == "extreme" else "ties").item()
-    if dtype == np.int64 and d.chance():
-        d.give(d.pick(0, -2, 9), 1)
-        d.counted(d.pick(0, 1, 6, 7))
+    if dtype.name in ("int64", "float32") and d.chance(0.7):
+        d.give(d.pick(0, 0, -2, 9), 1)
+        d.counted(d.random.randint(0, 20), d.pick(step, 1) if dtype.kind == "f" else None)
         d.give(step, 1)
         return
     for value in (start, start + d.pick(0, 1, 3, 6, 7, -3, -6), step):

@@ -122,7 +122,7 @@ def prepare(
     analysis, seen = derive(model, ranges, samples, store, custom_ops, peaks=half)
     if half and not samples:
         model.notes.append(
-            "float16 was checked on generated inputs only; give real ones with --sample"
+            "what fits in float16 was judged on generated inputs; give real ones with --sample"
         )
 
     say("Asking %s about each node", service.toolchain)

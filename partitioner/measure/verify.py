@@ -25,7 +25,6 @@ from partitioner.compare import (
     EXACT,
     FLOAT16,
     FLOAT32,
-    UNSTABLE,
     Difference,
     Tolerance,
     allowing_for,
@@ -42,6 +41,8 @@ from partitioner.model.load import Source
 from partitioner.model.signature import Feed
 from partitioner.planning.options import PathLike, libraries
 from partitioner.runtime.session import InferenceSession
+
+_RUINOUS = 0.025  # the relative error that float16 or TF32 may cause
 
 Noise = Iterator[tuple[Results, Results, str]]
 
@@ -77,9 +78,18 @@ class Verification:
         yield from self.losses
         if self.departure:
             yield f"The first block that departs is {self.departure}"
+        verdict = "matches" if self.passed else "differs from"
+        outlined = [
+            name for name, found in self.outputs.items() if found.remark and not found.compared
+        ]
+        but = (
+            f", but the numbers of {', '.join(map(repr, outlined))} cannot be compared"
+            if outlined
+            else ""
+        )
         yield (
-            f"The bundle {'matches' if self.passed else 'differs from'} ONNX Runtime on "
-            f"{self.subject} (rtol {self.allowed.rtol:.2g}, atol {self.allowed.atol:g})."
+            f"The bundle {verdict} ONNX Runtime on {self.subject} (rtol {self.allowed.rtol:.2g}, "
+            f"atol {self.allowed.atol:g}){but}."
         )
         yield from self.remarks
 
@@ -146,6 +156,10 @@ class _Verifier:
             self._report_loss(" and ".join(lossy), actual, original.results)
         if not result.passed and not result.departure:
             result.departure = self._first_departure(reference, twins)
+        if not self._on_gpu and not all(own.passed for own in result.blocks.values()):
+            result.remarks.append(
+                "With no GPU, those outputs came from the twins, not the engines."
+            )
         if any(own.checked == "network" for own in result.blocks.values()):
             result.remarks.append(
                 "A network is what TensorRT parsed, computed on the CPU. Only a GPU can check the "
@@ -245,7 +259,7 @@ class _Verifier:
             usable = {
                 name: value
                 for name, value in rounded.items()
-                if name in exact and compare(value, exact[name], EXACT).overall < UNSTABLE
+                if name in exact and compare(value, exact[name], EXACT).overall < _RUINOUS
             }
             yield usable, exact, "rounding alone moves it"
 
@@ -274,7 +288,7 @@ class _Verifier:
                     False, problem="is no nearer to the original model's than zeros would be"
                 )
         if not result.passed:
-            result.remarks.append(f"If {flags} is the cause, build without it.")
+            result.remarks.append(f"To rule out the loss, build without {flags}.")
 
     def _first_departure(self, reference: Reference, twins: Results) -> str:
         """Compare the tensors between blocks with the model's own tensors of the same names."""

@@ -29,7 +29,7 @@ class Marker:
         """None if the node may go into an engine."""
         served = self._subgraphs.model.serves.get(node)
         if served is not None and served.graph is not None and (verdict := self(served)):
-            return Rejection(verdict.reason, f"it only prepares an operand of {served.name!r}")
+            return Rejection(verdict.reason, f"it serves {served.name!r}: {verdict.detail}")
         if node not in self._verdicts:
             verdict = self._own_verdict(node, shapes_known=True)
             if verdict is None and (words := self._probe(node)):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from partitioner.model.graph import Model, constant, producer, walk, written
+from partitioner.model.graph import Model, constant, walk, written
 from partitioner.model.precision import HALF_OPERANDS, SAFE
 from partitioner.planning.shapes.analysis import Analysis
 
@@ -20,6 +20,8 @@ _SHRINKS = frozenset(
 )
 _COUNTS = frozenset({"Cast", "Ceil", "Floor", "Mod", "Round"})  # a rounding error changes a count
 _ARITHMETIC = frozenset({"Add", "Clip", "Div", "Max", "Min", "Mul", "Sub"})
+_POSITIONAL = _ARITHMETIC | _COUNTS | {"Neg", "Where"}
+_INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
 _PERIODIC = frozenset({"Cos", "Sin", "Tan"})  # only the low digits of a large angle matter
 _CARRIES = _ARITHMETIC | set(
     "Concat Einsum Expand Gather MatMul Neg Reshape Slice Squeeze Tile Transpose Unsqueeze".split()
@@ -49,6 +51,7 @@ def float32_reasons(
 
     reasons: dict[ir.Node, str] = {}
     wide: set[ir.Value] = set()  # may be far out of range, whatever the samples showed
+    counted: set[ir.Value] = set()  # computed from integers and constants alone
     for node in nodes:
         inputs = floats(
             [v for v in node.inputs[: HALF_OPERANDS.get(node.op_type)] if v is not None]
@@ -56,6 +59,11 @@ def float32_reasons(
         outputs = floats(written(node))
         if not inputs and not outputs:
             continue
+        variable = [value for value in inputs if value.const_value is None]
+        positional = node.op_type in _POSITIONAL and bool(variable) and counted.issuperset(variable)
+        source = node.inputs[0] if node.op_type == "Cast" else None
+        if positional or (source is not None and analysis.fact(source).kind.dtype in _INTEGERS):
+            counted.update(outputs)
         square = node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
         weights = next((v for v in inputs if _out_of_range(v)), None)
         large = next(
@@ -85,8 +93,8 @@ def float32_reasons(
             v.const_value is None for v in inputs[1:]
         ):
             reasons[node] = "TensorRT would round its epsilon to float16"
-        elif node.op_type == "Sub" and exact.issuperset(inputs) and producer(inputs[1], *_COUNTS):
-            reasons[node] = "it takes the fraction of a number that is rounded"
+        elif positional:
+            reasons[node] = "it computes with sizes or positions, which float16 would round"
         elif inherited:
             reasons[node] = "it reads a value that can lie outside the range of float16"
         elif not exact.isdisjoint(outputs) and node.op_type not in _SHRINKS - {"Div"}:

@@ -141,6 +141,15 @@ def float_mod(e: Emitter) -> Results:
     raise NotCovered
 
 
+def float_range(e: Emitter) -> Results:
+    """The two counts agree if the step has few binary digits."""
+    require(e.dtype(e.input(0)) in (_FLOAT, _HALF))
+    step = constant(e.input(2))
+    if step is None or (np.frexp(step)[0] * 256 % 1).any():
+        e.mends("TensorRT counts the elements in float32, and can find one fewer than ONNX Runtime")
+    raise NotCovered
+
+
 def power(e: Emitter) -> Results:
     """float32 holds no odd number past 2**24."""
     x, exponent = e.input(0), e.input(1)

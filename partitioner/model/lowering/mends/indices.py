@@ -64,6 +64,18 @@ def backward_slice(e: Emitter) -> Results:
     return [e.settled(e.amended([e.input(0), e.input(1), ends, e.optional(3), steps])[0])]
 
 
+def wrapping_pad(e: Emitter) -> Results:
+    require(e.attribute("mode") == "wrap")
+    pads = e.input(1)
+    require(pads.const_value is None or min(e.numbers(pads), default=0) < 0)
+    e.mends("with a negative pad, TensorRT wraps around to what ONNX Runtime has cropped")
+    x, zero, axes = e.input(0), e.const(0), e.optional(3)
+    rest = [] if axes is None else [None, axes]
+    crops = e("Where", e("Less", pads, zero), pads, zero)
+    cropped = e("Pad", x, crops, *rest)
+    return [e.settled(e("Pad", cropped, e("Sub", pads, crops), *rest, mode="wrap"))]
+
+
 def squeeze(e: Emitter) -> Results:
     axes = e.optional(1)
     require(e.dims(axes) == (0,) if axes else not e.attribute("axes", [0]))

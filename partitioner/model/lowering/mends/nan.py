@@ -23,10 +23,16 @@ ERRATIC = """ArgMax ArgMin GRU GlobalMaxPool GridSample Hardmax LRN LSTM MaxPool
 def tested_values(graph: ir.Graph) -> set[str]:
     """The values that the model tests, and those that reach a test with no product between."""
     tested: set[ir.Value | None] = set()
-    for node in reversed(list(walk(graph))):
-        if _is_test(node) or (node.op_type not in _PRODUCTS and tested.intersection(node.outputs)):
-            tested.update(node.inputs)
-            tested.update(value for body in bodies(node) for value in body.outputs)
+    nodes, before = list(walk(graph))[::-1], -1
+    while len(tested) > before:  # a loop carries values backwards too
+        before = len(tested)
+        for node in nodes:
+            inner = bodies(node)
+            made = [*node.outputs, *(value for body in inner for value in body.inputs)]
+            if _is_test(node) or (node.op_type not in _PRODUCTS and not tested.isdisjoint(made)):
+                tested.update(node.inputs, *(body.outputs for body in inner))
+        if not tested:
+            break
     return {name_of(value) for value in tested if value is not None}
 
 
