@@ -5,12 +5,15 @@ import os
 import tempfile
 from types import SimpleNamespace
 
+import numpy as np
+import onnx
 import pytest
 
 import partitioner
 from partitioner.cli.main import run
 from partitioner.engines import pool
 from partitioner.kernels.device import gpu_info
+from tests.models import THREE_ENGINES, f32, model, noise
 from tests.simulation import simulated
 
 
@@ -56,6 +59,14 @@ def build(tmp_path):
         return bundle, partitioner.build(proto, bundle, **options)
 
     return build_bundle
+
+
+@pytest.fixture
+def files(build, tmp_path):
+    """The arguments of `verify` and `bench`, for a bundle of three engines."""
+    onnx.save(proto := model(THREE_ENGINES, w=f32(2)), tmp_path / "m.onnx")
+    np.savez(tmp_path / "x.npz", x=noise(2, 4))
+    return [build(proto)[0], "--model", tmp_path / "m.onnx", "--input", tmp_path / "x.npz"]
 
 
 @pytest.fixture

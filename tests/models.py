@@ -9,6 +9,8 @@ import onnxruntime as ort
 import partitioner
 from tests.simulation import simulated
 
+THREE_ENGINES = "(float[N, 4] x) => (float[N, 4] y) { a = Tanh(x) u = Neg(a) b = Mul(u, w) v = Neg(b) y = Exp(v) }"
+
 
 def model(text, opset=17, **weights):
     """Each node is named after its first output."""

@@ -2,24 +2,13 @@
 
 import json
 
-import numpy as np
 import onnx
 import pytest
 
 import partitioner
 from partitioner.measure import calibration
-from tests.models import check, f32, model, noise
+from tests.models import THREE_ENGINES, check, f32, model, noise
 from tests.simulation import learn_while_building
-
-TEXT = "(float[N, 4] x) => (float[N, 4] y) { a = Tanh(x) u = Neg(a) b = Mul(u, w) v = Neg(b) y = Exp(v) }"
-PROTO, FEED = model(TEXT, w=f32(2)), {"x": noise(2, 4)}
-
-
-@pytest.fixture
-def files(build, tmp_path):
-    onnx.save(PROTO, tmp_path / "m.onnx")
-    np.savez(tmp_path / "x.npz", **FEED)
-    return [build(PROTO)[0], "--model", tmp_path / "m.onnx", "--input", tmp_path / "x.npz"]
 
 
 @pytest.fixture
@@ -99,7 +88,7 @@ def test_with_no_gpu_bench_labels_nothing_as_tensorrt(cli, files, tmp_path, no_g
     assert len(slices) == 7
     assert "gpu_gflops" not in json.loads((tmp_path / "p.json").read_text())
     assert partitioner.plan(
-        PROTO, device_profile=tmp_path / "p.json"
+        model(THREE_ENGINES, w=f32(2)), device_profile=tmp_path / "p.json"
     ).settings.device_profile.startswith("CPU measured")
     assert "so nothing below is a GPU figure" in cli("bench", *files, "--seconds=0.05").out
 

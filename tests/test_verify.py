@@ -9,17 +9,7 @@ from partitioner.compare import FLOAT16, FLOAT32, allowing_for, compare
 from partitioner.loss import loss
 from partitioner.measure.verify import verify
 from partitioner.model.lowering import rules
-from tests.models import f32, i64, model, noise
-
-TEXT = "(float[N, 4] x) => (float[N, 4] y) { a = Tanh(x) u = Neg(a) b = Mul(u, w) v = Neg(b) y = Exp(v) }"
-PROTO, FEED = model(TEXT, w=f32(2)), {"x": noise(2, 4)}
-
-
-@pytest.fixture
-def files(build, tmp_path):
-    onnx.save(PROTO, tmp_path / "m.onnx")
-    np.savez(tmp_path / "x.npz", **FEED)
-    return [build(PROTO)[0], "--model", tmp_path / "m.onnx", "--input", tmp_path / "x.npz"]
+from tests.models import THREE_ENGINES, f32, i64, model, noise
 
 
 @pytest.mark.parametrize(
@@ -157,13 +147,14 @@ def test_with_no_gpu_verify_names_the_first_block_and_node_that_depart(build, mo
 
 
 def test_verify_says_what_it_did_not_check(build):
-    result = verify(build(PROTO, dims={"N": "1:1:1"})[0], PROTO, FEED, device="cpu")
+    proto = model(THREE_ENGINES, w=f32(2))
+    result = verify(build(proto, dims={"N": "1:1:1"})[0], proto, {"x": noise(2, 4)}, device="cpu")
     assert {own.checked for own in result.blocks.values()} == {"none"}
     assert "block b0 was not checked: its twin runs on this feed" in next(result.lines())
 
 
 def test_verify_names_the_first_block_that_departs_from_the_model(cli, files):
-    onnx.save(model(TEXT, w=f32(3)), files[2])
+    onnx.save(model(THREE_ENGINES, w=f32(3)), files[2])
     result = cli("verify", *files, "--device=cpu")
     assert result.status == 1
     assert (
@@ -197,3 +188,14 @@ def test_verify_compares_whatever_randomness_does_not_reach(build):
     assert result.passed
     assert "ONNX Runtime differs from itself between runs" in str(result.outputs["noisy"])
     assert not verify(bundle, other, {"x": noise(4)}, device="cpu").outputs["quiet"].passed
+
+
+def test_an_unstable_output_does_not_hide_another_model(build):
+    text = "(float[256] x) => (y) {{ a = {}(x)  n = Neg(a)  r = {}(n)  y = Add(n, r) }}"
+    noisy, feed = model(text.format("Tanh", "RandomNormalLike")), {"x": noise(256)}
+    bundle, _ = build(noisy)
+    result = verify(bundle, noisy, feed, device="cpu")
+    assert result.passed
+    assert "the numbers of 'y' cannot be compared" in "".join(result.lines())
+    for other in (text.format("Sin", "RandomNormalLike"), text.format("Tanh", "Sin")):
+        assert not verify(bundle, model(other), feed, device="cpu").passed

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import math
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
@@ -16,6 +16,7 @@ import onnx
 
 from partitioner import compare as comparing
 from partitioner import engines
+from partitioner.build.generated import generated_inputs
 from partitioner.build.service import NotEvaluated, Service
 from partitioner.bundle.format import Checked
 from partitioner.bundle.reader import sha256
@@ -28,8 +29,6 @@ from partitioner.engines.runner import EngineFailure, Loader, ShapeRefused
 from partitioner.engines.single import SingleEngine
 from partitioner.errors import DeviceError
 from partitioner.kernels.device import DeadContext, open_device
-from partitioner.model import limits
-from partitioner.model.kinds import numpy_type
 from partitioner.model.protos import graphs_in, nodes_in, tensors_in
 
 Inputs = Sequence[Array]
@@ -111,7 +110,8 @@ class EngineChecker:
         """The verdict, and whether the same inputs would always give it."""
         best = Verdict(note="its inputs at the opt shapes are too large to generate")
         lasting, settled = True, False
-        for inputs, generated in _trials(request, samples):
+        for number, inputs in enumerate(itertools.chain(samples, generated_inputs(request))):
+            generated = number >= len(samples)
             if generated and settled:
                 break
             source = "on generated inputs" if generated else "on the samples"
@@ -204,51 +204,16 @@ def against_twin(
 def tolerance_of(model: onnx.ModelProto, *, tf32: bool) -> Tolerance:
     """By the narrowest type that the model really computes in, whatever flags it was built with."""
     nodes = list(nodes_in(model))
+    casts = (found for node in nodes if node.op_type == "Cast" for found in node.attribute)
     types = {
         *(tensor.data_type for tensor in tensors_in(model)),
         *(port.type.tensor_type.elem_type for graph in graphs_in(model) for port in graph.input),
-        *(
-            a.i
-            for node in nodes
-            if node.op_type == "Cast"
-            for a in node.attribute
-            if a.name == "to"
-        ),
+        *(found.i for found in casts if found.name == "to"),
     }
     narrow = onnx.TensorProto.FLOAT16 in types or (
         tf32 and any(node.op_type in _PRODUCTS for node in nodes)
     )
     return FLOAT16 if narrow else FLOAT32
-
-
-def _trials(request: Request, samples: Sequence[Inputs]) -> Iterator[tuple[Inputs, bool]]:
-    """Signed floats show the most. The later inputs suit roots, logarithms and indices better."""
-    yield from ((inputs, False) for inputs in samples)
-    ports = onnx.ModelProto.FromString(request.model).graph.input
-    types = [numpy_type(port.type.tensor_type.elem_type) for port in ports]
-    shapes = [request.shapes[port.name][1] for port in ports]
-    if (
-        sum(math.prod(s) * t.itemsize for s, t in zip(shapes, types, strict=True))
-        > limits.SYNTHESISED_BYTES
-    ):
-        return
-    random = np.random.default_rng(0)
-    for whole in (None, 1, 0):
-        inputs = []
-        for port, dtype, shape in zip(ports, types, shapes, strict=True):
-            data: Any
-            if port.name in request.values:
-                data = np.reshape(request.values[port.name][1], shape)
-            elif dtype.kind == "f":
-                data = (
-                    random.normal(size=shape) if whole is None else random.uniform(0.25, 1, shape)
-                )
-            elif whole is None and math.prod(shape) > 1:
-                data = random.integers(0, 2, shape)
-            else:
-                data = np.full(shape, whole != 0)
-            inputs.append(np.asarray(data, dtype))
-        yield inputs, True
 
 
 @cache
@@ -257,6 +222,6 @@ def _code() -> bytes:
     files = [
         *sorted(Path(engines.__file__).parent.rglob("*.py")),
         Path(comparing.__file__),
-        Path(__file__),
+        *sorted(Path(__file__).parent.glob("*.py")),
     ]
     return "".join([cpu.VERSION, *map(sha256, files)]).encode()

@@ -14,6 +14,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from partitioner.build.checking import against_twin, tolerance_of
@@ -42,7 +43,9 @@ from partitioner.model.signature import Feed
 from partitioner.planning.options import PathLike, libraries
 from partitioner.runtime.session import InferenceSession
 
-_RUINOUS = 0.025  # the relative error that float16 or TF32 may cause
+# The most relative error that counts as a bundle's own noise. Only the model can be too unstable
+# to compare, and a precision that ruins a result is no excuse for it.
+_MOST_BY_ORDER, _MOST_BY_ROUNDING = 0.125, 0.025
 
 Noise = Iterator[tuple[Results, Results, str]]
 
@@ -66,8 +69,12 @@ class Verification:
 
     @property
     def passed(self) -> bool:
-        blocks_pass = all(own.passed for own in self.blocks.values())
-        return blocks_pass and all(found.passed for found in self.outputs.values())
+        return not self.departure and all(found.passed for found in self.outputs.values())
+
+    @property
+    def unstable(self) -> list[str]:
+        """The outputs whose numbers could not be compared."""
+        return [name for name, found in self.outputs.items() if found.remark and not found.compared]
 
     def lines(self) -> Iterator[str]:
         for block, own in self.blocks.items():
@@ -79,14 +86,8 @@ class Verification:
         if self.departure:
             yield f"The first block that departs is {self.departure}"
         verdict = "matches" if self.passed else "differs from"
-        outlined = [
-            name for name, found in self.outputs.items() if found.remark and not found.compared
-        ]
-        but = (
-            f", but the numbers of {', '.join(map(repr, outlined))} cannot be compared"
-            if outlined
-            else ""
-        )
+        unstable = ", ".join(map(repr, self.unstable))
+        but = unstable and f", but the numbers of {unstable} cannot be compared"
         yield (
             f"The bundle {verdict} ONNX Runtime on {self.subject} (rtol {self.allowed.rtol:.2g}, "
             f"atol {self.allowed.atol:g}){but}."
@@ -154,7 +155,7 @@ class _Verifier:
         result.outputs = self._compare(actual, reference, twins)
         if lossy:
             self._report_loss(" and ".join(lossy), actual, original.results)
-        if not result.passed and not result.departure:
+        if (not result.passed or result.unstable) and not result.departure:
             result.departure = self._first_departure(reference, twins)
         if not self._on_gpu and not all(own.passed for own in result.blocks.values()):
             result.remarks.append(
@@ -249,19 +250,14 @@ class _Verifier:
         if self._by_user:
             return
         optimised = self._stepper.through(self._feed, partial(self._stepper.twin, optimise=True))
-        yield optimised, twins, "ONNX Runtime differs from itself, with its optimiser off,"
+        cause = "ONNX Runtime differs from itself, with its optimiser off,"
+        yield _near(optimised, twins, _MOST_BY_ORDER), twins, cause
         if (exact := self._by_networks(Rounding(half=False))) is None:
             return
-        yield exact, twins, "the order of its sums alone moves it"
+        yield _near(exact, twins, _MOST_BY_ORDER), twins, "the order of its sums alone moves it"
         for seed in range(4):
             rounded = self._by_networks(Rounding(tf32=self._tf32, seed=seed)) or exact
-            # A precision that ruins a result is no excuse for it.
-            usable = {
-                name: value
-                for name, value in rounded.items()
-                if name in exact and compare(value, exact[name], EXACT).overall < _RUINOUS
-            }
-            yield usable, exact, "rounding alone moves it"
+            yield _near(rounded, exact, _MOST_BY_ROUNDING), exact, "rounding alone moves it"
 
     def _by_networks(self, rounding: Rounding) -> Results | None:
         """None unless the networks can be computed, and are right."""
@@ -302,6 +298,11 @@ class _Verifier:
             if not found.passed:
                 return f"{writers[name]}: against the model, {name!r} {found}"
         return ""
+
+
+def _near(results: Results, others: Results, most: float) -> Results:
+    numeric = (name for name in results if isinstance(others.get(name), np.ndarray | list))
+    return {n: results[n] for n in numeric if compare(results[n], others[n], EXACT).overall < most}
 
 
 def _unchecked(why: str) -> BlockResult:

@@ -108,7 +108,7 @@ def _checks(engines: list[Block]) -> Iterator[str]:
         elif checked == "gpu":
             yield f"Checked:    {count} on the GPU, {note}"
         else:
-            yield f"Checked:    {count} by TensorRT's parsed network, with no GPU, {note}"
+            yield f"Checked:    {count} by TensorRT's parsed network, on the CPU, {note}"
 
 
 def _counted(ops: Iterable[str]) -> str:
