@@ -29,7 +29,7 @@ SUMS = frozenset(
     """Attention AveragePool BatchNormalization Conv ConvTranspose CumSum Einsum GRU Gemm
     GlobalAveragePool GridSample GroupNormalization If InstanceNormalization LSTM
     LayerNormalization Loop MatMul Mean MeanVarianceNormalization RNN ReduceLogSum ReduceLogSumExp
-    ReduceMean ReduceSum Resize RotaryEmbedding STFT Scan Sum""".split()
+    ReduceMean ReduceSum Resize RotaryEmbedding STFT Scan Sum Upsample""".split()
 )
 # ONNX Runtime computes these to a few roundings of 1, however small the result is.
 _APPROXIMATED = frozenset(
@@ -195,7 +195,7 @@ class _Walk:
             moved = dict(operands)
             for own, array in operands.items():
                 if array.dtype.kind == "f" and not (
-                    node.op_type == "Resize" and own != node.input[0]
+                    node.op_type in ("Resize", "Upsample") and own != node.input[0]
                 ):
                     factor = 1 + step * random.choice([-1, 1], array.shape)
                     with np.errstate(over="ignore"):

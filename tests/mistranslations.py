@@ -227,6 +227,13 @@ CASES = {
         {"dims": {"N": (1, 5, 9)}},
         stays_on_cpu=True,
     ),
+    "bias in the output_padding": Case(
+        "(float[1,1,2] x, float[1] b) => (y) <float[1,1,1] w = {1}> { y = ConvTranspose<strides=[2], output_padding=[1]>(x, w, b) }",
+        13,
+        {"x": f32([[[1, 2]]]), "b": f32([10])},
+        [11, 10, 12, 10],
+        (layers.conv_transpose_bias,),
+    ),
     "wrapping past a crop": Case(
         '(float[5] x) => (y) <int64[2] p = {-1, 3}> { y = Pad<mode="wrap">(x, p) }',
         19,

@@ -7,14 +7,15 @@ from partitioner.compare import EXACT, compare
 from partitioner.engines.check import SUMS
 
 REFUSES = "An engine refuses some sizes at which ONNX Runtime runs"
-EMPTY = "ONNX leaves a mean or a pool of no elements undefined"
+EMPTY = "ONNX leaves a mean, a pool or a last cell state of no elements undefined"
 WIDE_INTEGERS = "ONNX Runtime reduces integers in floating point"
 ORDER = "The order of a sum or a product matters"
 ORT_OVERFLOWS = "ONNX Runtime overflows or cancels where an engine does not"
 ORT_INT64 = "ONNX Runtime misjudges some int64 values past int32"
+HALF_GATES = "A float16 recurrence overflows between its steps"
 INFINITE_MEAN = "The mean that LayerNormalization returns for a row with an infinity"
 
-KNOWN = [REFUSES, EMPTY, WIDE_INTEGERS, ORDER, ORT_OVERFLOWS, ORT_INT64, INFINITE_MEAN]
+KNOWN = [REFUSES, EMPTY, WIDE_INTEGERS, ORDER, ORT_OVERFLOWS, ORT_INT64, HALF_GATES, INFINITE_MEAN]
 
 
 def explain_failure(case, feed, words):
@@ -27,7 +28,11 @@ def explain_failure(case, feed, words):
 
 def explain(case, feed, name, actual, expected):
     op, x = case.op, feed.get("x0", np.zeros(1))
-    if op.endswith("Pool") and 0 in x.shape[2:]:
+    if (op.endswith("Pool") and 0 in x.shape[2:]) or (op, name, x.shape[:1]) == (
+        "LSTM",
+        "y2",
+        (0,),
+    ):
         return EMPTY
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return None
@@ -58,4 +63,9 @@ def explain(case, feed, name, actual, expected):
         return ORT_OVERFLOWS
     if op in ("ReduceProd", "ReduceLogSum"):
         return ORDER
-    return ORDER if op in SUMS and compare(actual, expected, EXACT).relative < 2**-16 else None
+    if op in ("GRU", "LSTM", "RNN") and x.dtype == np.float16 and not np.isfinite(actual).all():
+        return HALF_GATES
+    few_roundings = (2**-9 if x.dtype == np.float16 else 2**-16) * magnitude.max(initial=0)
+    return (
+        ORDER if op in SUMS and compare(actual, expected, EXACT).absolute < few_roundings else None
+    )

@@ -182,7 +182,8 @@ def _noise(case, session, feed, index, expected, half):
                 name: np.asarray(
                     array * (1 + step * random.choice([-1, 1], array.shape)), array.dtype
                 )
-                if array.dtype.kind == "f" and not (case.op == "Resize" and name != "x0")
+                if array.dtype.kind == "f"
+                and not (case.op in ("Resize", "Upsample") and name != "x0")
                 else array
                 for name, array in feed.items()
             }

@@ -157,12 +157,22 @@ class _Run:
                 values[layer.outputs[0]] = result
             for own, result in zip(rows.values(), results, strict=True):
                 own.append(result)
+        if rows and not all(rows.values()):
+            rows = dict(zip(rows, self._unwritten_rows(region, values, len(rows)), strict=True))
         return [
-            _stacked(layer, rows[layer], values[layer.reads[1]].item())
+            _stacked(layer, np.asarray(rows[layer]), values[layer.reads[1]].item())
             if layer in rows
             else values[layer.reads[0]]
             for layer in region.exits
         ]
+
+    def _unwritten_rows(self, region: Region, values: Values, count: int) -> list[Any]:
+        """Stacks of no rows. Only running the body, here on zeros, shows the shape of a row."""
+        for layer in region.layers("ITERATOR"):
+            source = values[layer.reads[0]]
+            values[layer.outputs[0]] = np.zeros_like(source.sum(layer["axis"]), source.dtype)
+        examples = self.results(region.programs[1], values)[-count:]
+        return [np.empty((0, *row.shape), row.dtype) for row in examples]
 
 
 def _fits(shape: tuple[int, ...], stated: tuple[int, ...]) -> bool:
@@ -187,14 +197,9 @@ def _item(layer: Layer, array: Array, trip: int) -> Array:
     return np.asarray(array.take(-1 - trip if layer["reverse"] else trip, layer["axis"]))
 
 
-def _stacked(layer: Layer, rows: list[Array], length: int) -> Array:
+def _stacked(layer: Layer, rows: Array, length: int) -> Array:
     """TensorRT leaves the rows that no iteration wrote unspecified; here they are zero."""
     demand(length >= len(rows), layer, f"{len(rows)} iterations do not fit in {length} rows")
-    row = layer.reads[0]
-    if not rows and (row.shape is None or -1 in row.shape):
-        raise Unevaluable("a loop that never ran does not show the shape of its rows")
-    shape, dtype = (rows[0].shape, rows[0].dtype) if rows else (row.shape or (), row.dtype)
-    result = np.zeros((length, *shape), dtype)
-    if rows:
-        result[: len(rows)] = rows
+    result = np.zeros((length, *rows.shape[1:]), rows.dtype)
+    result[: len(rows)] = rows
     return np.moveaxis(result[::-1] if layer["kind"] == "REVERSE" else result, 0, layer["axis"])

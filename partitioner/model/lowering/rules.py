@@ -29,6 +29,7 @@ MENDS: list[tuple[Iterable[str], Rule]] = [
     (["Gemm", "Sum"], floats.long_half_forms),
     (["Clip"], floats.clip),
     (["ConvTranspose"], layers.conv_transpose),
+    (["ConvTranspose"], layers.conv_transpose_bias),
     (["Dropout"], indices.dropout),
     (["GlobalLpPool"], floats.global_lp_pool),
     (["GroupNormalization"], floats.group_norm),

@@ -151,7 +151,7 @@ def float_range(e: Emitter) -> Results:
 
 
 def power(e: Emitter) -> Results:
-    """float32 holds no odd number past 2**24."""
+    """float32 holds no odd number past 2**24. ONNX Runtime's float64 holds none past 2**53."""
     x, exponent = e.input(0), e.input(1)
     require(e.dtype(x) == _FLOAT and e.dtype(exponent) in (ir.DataType.INT32, ir.DataType.INT64))
     known = constant(exponent)
@@ -159,6 +159,8 @@ def power(e: Emitter) -> Results:
     e.mends("TensorRT rounds an integer exponent to float32, which can change the sign")
     zero, two = (e.const(number, e.numpy_type(exponent)) for number in (0, 2))
     even = e("Equal", e("Mod", exponent, two), zero)
+    if e.dtype(exponent) == ir.DataType.INT64:
+        even = e("Or", even, e("Greater", e("Abs", exponent), e.const(2**53)))
     y = e("Pow", x, e.cast(exponent, _FLOAT))
     keeps_sign = e("Or", even, e("Not", e("Less", x, e.number(0))))
     return [e("Where", keeps_sign, y, e("Neg", e("Abs", y)))]

@@ -34,6 +34,15 @@ def conv_transpose(e: Emitter) -> Results:
     return e.amended(auto_pad=None, output_shape=None, pads=pads, output_padding=extra.tolist())
 
 
+def conv_transpose_bias(e: Emitter) -> Results:
+    x, weights, bias = (e.input(index) for index in range(3))
+    extra = e.attribute("output_padding", ())
+    require(any(extra) and (weights.const_value is None or bias.const_value is None))
+    e.mends("TensorRT leaves a bias that is not constant out of the output_padding")
+    y = e("ConvTranspose", x, weights, **e.node.attributes)
+    return [e("Add", y, e("Reshape", bias, e.const([-1] + [1] * len(extra))))]
+
+
 def lp_pool(e: Emitter) -> Results:
     """TensorRT scales an average by the whole window, even one that overhangs.
 

@@ -16,7 +16,7 @@ PROPAGATING = ("Clip", "Max", "Min")
 """ONNX Runtime gives NaN for a NaN operand, and an engine may give another operand."""
 
 ERRATIC = """ArgMax ArgMin GRU GlobalMaxPool GridSample Hardmax LRN LSTM MaxPool QuantizeLinear
-    RNN ReduceMax ReduceMin Resize STFT Sign TopK Upsample""".split()
+    RNN ReduceLogSumExp ReduceMax ReduceMin Resize STFT Sign TopK Upsample""".split()
 """What ONNX Runtime makes of NaN or infinity depends on where it lies, or on the type."""
 
 
