@@ -33,7 +33,7 @@ def work(pending, pipe):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     service = InProcess(lambda outcome: pipe.send(("at", seed, outcome)))
     for op, number in pending:
-        outcome = "no reference", "", []
+        outcome = "no reference", ""
         for seed in range(number * DRAWS, (number + 1) * DRAWS):
             pipe.send(("at", seed, "no reference"))
             case = draw(op, seed)
@@ -44,13 +44,12 @@ def work(pending, pipe):
                     outcome = judge(service, case, session, runs)
                 except Exception:
                     outcome = "crashed", traceback.format_exc()[-600:]
-                outcome = *outcome, [found.name for found in case.model.graph.node[0].attribute]
                 break
         pipe.send(("done", *outcome))
 
 
 def sweep(cases, jobs):
-    """Yields the operator, seed, outcome, details and attributes of each case."""
+    """Yields the operator, seed, outcome and details of each case."""
     running = {}
 
     def start(pending):
@@ -76,7 +75,7 @@ def sweep(cases, jobs):
                 if state["pending"]:
                     seed, outcome = state["at"]
                     words = f"exit status {state['child'].exitcode}"
-                    yield state["pending"].pop()[0], seed, outcome, words, []
+                    yield state["pending"].pop()[0], seed, outcome, words
                     start(state["pending"][::-1])
                 continue
             if kind == "at":
@@ -108,10 +107,12 @@ def main():
         for op in arguments.ops
         for number in range(arguments.cases * WEIGHTS.get(op, 1))
     ]
-    results, known = list(sweep(cases, arguments.jobs)), defaultdict(Counter)
-    for op, seed, outcome, words, _ in results:
+    results, known = [], defaultdict(Counter)
+    for result in sweep(cases, arguments.jobs):
+        results.append(result)
+        op, seed, outcome, words = result
         if outcome in FAILURES:
-            print(f"{op} {seed} {outcome}: {words}")
+            print(f"{op} {seed} {outcome}: {words}", flush=True)
         elif outcome == "known":
             known[words][op] += 1
     for words, ops in known.items():
