@@ -7,6 +7,7 @@ the next: rounding that the model magnifies blames nothing, and every wrong node
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,6 +70,15 @@ def magnifies_rounding(op: str, *, half: bool) -> bool:
     return op in SUMS or (half and op == "QuantizeLinear")
 
 
+def jittered(array: Array, random: np.random.Generator, *, half: bool) -> Array:
+    """Each float moved by a few roundings."""
+    if array.dtype.kind != "f":
+        return array
+    factor = 1 + (2.0**-10 if half else 2.0**-21) * random.choice([-1, 1], array.shape)
+    with np.errstate(over="ignore"):
+        return np.asarray(array * factor, array.dtype)
+
+
 def node_tolerance(op: str, *, half: bool) -> Tolerance:
     """A recurrence rounds its gates, which lie near 1, at every step."""
     one_rounding = 2.0**-24 if op in _APPROXIMATED else 0
@@ -99,6 +109,8 @@ def _examine(
     )
     if not departures and overflowed and not generated:
         departures = walk.overflows
+    if walk.gap and not departures and not whole.passed:
+        return Finding(unchecked=f"its outputs differ, and {walk.gap}", inputs_at_fault=True)
     if departures or walk.compared:
         return Finding(departures, inputs_at_fault=generated and any(map(_has_nan, expected)))
     return Finding(unchecked="its results are empty or not finite", inputs_at_fault=True)
@@ -123,6 +135,7 @@ class _Walk:
 
     def __post_init__(self) -> None:
         self.compared = 0
+        self.gap = ""  # why a node was not judged, if one was not
         self.overflows: list[Departure] = []  # where float16 first overflows, and who reads that
         self._overflowed: set[str] = set()
 
@@ -139,15 +152,16 @@ class _Walk:
             operands = self.twin.operands(node, values)
             try:
                 expected = self.twin.run_node(node, operands)
-            except OrtError:
-                return  # an earlier difference has led the network astray
+            except OrtError as error:  # an earlier difference may have led the network astray
+                self.gap = f"ONNX Runtime fails on what the network gives '{node.name}': {error}"
+                return
             try:
                 while not all(name in ahead for name in expected if name in named):
                     tensor, array = next(trace)
                     if tensor.name in named:
                         ahead[tensor.name] = array
-                for _ in trace if index == len(graph.node) - 1 else ():
-                    pass  # assertions may remain
+                if index == len(graph.node) - 1:
+                    deque(trace, maxlen=0)  # assertions may remain
             except RunFailure as failure:
                 yield Departure(index, str(failure))
                 return
@@ -175,7 +189,11 @@ class _Walk:
             found = allowing_for(noise, array, expected[name], allowed)
             if found.passed:
                 self.compared += found.compared
-            elif not (self.skips_nan and _is_undefined(node, operands, expected[name])):
+            elif self.skips_nan and _is_undefined(node, operands, expected[name]):
+                self.gap = (
+                    f"'{node.name}' differs on NaN or infinity; give real inputs with --sample"
+                )
+            else:
                 return f"in TensorRT's network, '{name}' {found}"
         return ""
 
@@ -190,16 +208,11 @@ class _Walk:
         """The node's result again, with each float operand moved by a few roundings."""
         random = np.random.default_rng(0)
         half = allowed.rtol > FLOAT32.rtol
-        step = 2.0**-10 if half else 2.0**-21
-        for _ in range(_NOISE_TRIALS if magnifies_rounding(node.op_type, half=half) else 0):
-            moved = dict(operands)
-            for own, array in operands.items():
-                if array.dtype.kind == "f" and not (
-                    node.op_type in ("Resize", "Upsample") and own != node.input[0]
-                ):
-                    factor = 1 + step * random.choice([-1, 1], array.shape)
-                    with np.errstate(over="ignore"):
-                        moved[own] = np.asarray(array * factor, array.dtype)
+        if not magnifies_rounding(node.op_type, half=half):
+            return
+        data = node.input[:1] if node.op_type in ("Resize", "Upsample") else operands
+        for _ in range(_NOISE_TRIALS):
+            moved = operands | {own: jittered(operands[own], random, half=half) for own in data}
             try:
                 other = self.twin.run_node(node, moved)[name]
             except OrtError:

@@ -93,6 +93,13 @@ class TestWithNoGpu:
         _, plan = build(model(text, table=noise(1, 4)))
         assert checks(plan) == [("network", "on generated inputs")]
 
+    def test_a_difference_that_generated_inputs_cannot_judge_is_not_checked(self, build):
+        text = "(float[4] x) => (y) { a = Abs(x)  m = Sub(low, a)  r = Sqrt(m)  y = Max(x, r) }"
+        _, plan = build(model(text, low=f32(-1)))
+        ((checked, note),) = checks(plan)
+        assert (checked, plan.fallbacks) == ("none", [])
+        assert "'y' differs on NaN or infinity; give real inputs" in note
+
     def test_no_check_skips_it_and_says_so(self, cli, tmp_path, no_mends):
         onnx.save(TRILUS, tmp_path / "m.onnx")
         result = cli(

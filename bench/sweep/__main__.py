@@ -27,8 +27,9 @@ WEIGHTS = dict.fromkeys(
 WEIGHTS["Resize"] = 8
 
 
-def work(pending, pipe):
+def work(pending, pipe, other_end):
     """In a child, since both ONNX Runtime and TensorRT can abort the process."""
+    other_end.close()  # so that this process ends if its parent does
     for stream in (1, 2):  # TensorRT prints past its logger
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     service = InProcess(lambda outcome: pipe.send(("at", seed, outcome)))
@@ -55,7 +56,9 @@ def sweep(cases, jobs):
     def start(pending):
         if pending:
             ours, theirs = multiprocessing.Pipe(duplex=False)
-            child = multiprocessing.get_context("fork").Process(target=work, args=(pending, theirs))
+            child = multiprocessing.get_context("fork").Process(
+                target=work, args=(pending, theirs, ours)
+            )
             child.start()
             theirs.close()
             running[ours] = {"child": child, "pending": pending[::-1], "at": (0, "crashed")}

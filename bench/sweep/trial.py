@@ -17,7 +17,7 @@ from partitioner.bundle.reader import MODELS
 from partitioner.compare import allowing_for
 from partitioner.engines import flavour
 from partitioner.engines.builder import Builder
-from partitioner.engines.check import evaluator_of, magnifies_rounding, node_tolerance
+from partitioner.engines.check import evaluator_of, jittered, magnifies_rounding, node_tolerance
 from partitioner.engines.cpu import OrtError, OrtModel, Settings
 from partitioner.engines.guard import outside
 from partitioner.engines.network.graph import RunFailure, Unevaluable
@@ -174,17 +174,10 @@ def _noise(case, session, feed, index, expected, half):
     So may any result under `--precision fp16`, which rounds the inputs themselves.
     """
     random = np.random.default_rng(0)
-    step, has_body = 2**-10 if half else 2**-21, case.op in ("If", "Loop", "Scan")
-    noisy = case.options or (magnifies_rounding(case.op, half=half) and not has_body)
-    for _ in range(8 if noisy else 0):
-        with np.errstate(over="ignore"):
-            moved = {
-                name: np.asarray(
-                    array * (1 + step * random.choice([-1, 1], array.shape)), array.dtype
-                )
-                if array.dtype.kind == "f"
-                and not (case.op in ("Resize", "Upsample") and name != "x0")
-                else array
-                for name, array in feed.items()
-            }
+    has_body = case.op in ("If", "Loop", "Scan")
+    if not case.options and (has_body or not magnifies_rounding(case.op, half=half)):
+        return
+    data = {"x0"} & feed.keys() if case.op in ("Resize", "Upsample") else feed
+    for _ in range(8):
+        moved = feed | {name: jittered(feed[name], random, half=half) for name in data}
         yield session.run(moved)[index], expected, "rounding alone moves it"
