@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import queue
 import struct
@@ -114,6 +115,7 @@ def _answer(builder: Builder, job: Job) -> Answer:
         target = None if job.target is None else Path(job.target)
         return Answer(reply=builder.answer(job.request, folder, target))
 
+    _return_freed_memory()
     # A worker that only builds is spared the time and memory of ONNX Runtime.
     from partitioner.engines import check
     from partitioner.engines.twin import Twin
@@ -127,6 +129,12 @@ def _answer(builder: Builder, job: Job) -> Answer:
     except (Unevaluable, RunFailure) as error:
         return Answer(problem=str(error))
     return Answer(outputs=[Packed.of(array) for array in outputs])
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what the builder has freed, and a check's arrays would come on top of it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _listen(jobs: queue.SimpleQueue[Job]) -> None:
