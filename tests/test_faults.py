@@ -271,7 +271,7 @@ class TestCache:
     def test_every_setting_that_changes_an_engine_misses(self, tmp_path):
         def hits(**options):
             return partitioner.build(
-                OLD, tmp_path / "b", **OPTIONS, cache_dir=tmp_path / "c", **options
+                OLD, tmp_path / "b", cache_dir=tmp_path / "c", **OPTIONS | options
             ).summary.cache_hits
 
         assert [

@@ -163,7 +163,7 @@ def test_the_builder_is_told_to_keep_nan_in_a_model_that_tests_for_it(build, sab
 def test_the_nodes_that_mend_a_loop_stay_with_it():
     text = """(float[2,2] x, int64 n) => (y) <bool yes = {1}> {
         y = Loop(n, yes, x)<body = b(int64 i, bool go, float[2,2] v) => (bool on, float[2,2] w) {
-            on = Identity(go)  d = Det(v)  w = Add(v, d)
+            on = Identity(go)  d = Cast<to=11>(v)  w = Cast<to=1>(d)
         }>
     }"""
     assert partitioner.plan(model(text), strategy="fewest").summary.engines == 0

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
-from partitioner.model.graph import Model, detach, is_settled
+from partitioner.model.graph import Model, bodies, detach, is_settled, walk
 from partitioner.model.lowering import attention, fused, quantized, standard
 from partitioner.model.lowering.emit import Emitter, NotCovered, Rule
 from partitioner.model.lowering.mends import floats, indices, layers, nan, resize
@@ -97,6 +97,8 @@ class Lowering:
             return None
         if is_settled(node) or (node.domain == _MICROSOFT and model.opsets[""] < _MICROSOFT_OPSET):
             return None
+        if any(self._keeps_its_owner_out(inner) for body in bodies(node) for inner in walk(body)):
+            return None
         for rule in rules:
             emitter = Emitter(model, node, halving=self._halving)
             try:
@@ -111,3 +113,7 @@ class Lowering:
                 model.dequantised |= rule in DEQUANTIZING.values()
                 return emitter.nodes, results
         return None
+
+    def _keeps_its_owner_out(self, inner: ir.Node) -> bool:
+        """A Loop that stays on the CPU anyway needs no mending."""
+        return self._keep(inner) or (inner.domain == "" and inner.op_type not in ATTRIBUTES)
