@@ -21,7 +21,7 @@ from partitioner.build.rebuild import remake
 from partitioner.build.service import Service
 from partitioner.bundle.reader import Bundle
 from partitioner.planning.options import Options
-from tests.models import assert_same, model, noise, reference
+from tests.support.models import assert_same, model, noise, reference
 
 WHOLE = ["alexnet_light", "distilgpt2", "minilm", "resnet18"]
 

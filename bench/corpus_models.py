@@ -20,7 +20,7 @@ from partitioner.measure.verify import verify
 from partitioner.model.feeds import read_feed
 from partitioner.planning.ranges import InputRange
 from partitioner.planning.shapes.synthesis import MAX, MIN, OPT, synthesise
-from tests.simulation import simulated
+from tests.support.simulator.machine import simulated
 
 SHAPES = Path(__file__).parent / "corpus" / "shapes"
 NAMES = sorted(path.stem for path in SHAPES.glob("*.json"))

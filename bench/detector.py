@@ -26,9 +26,8 @@ from partitioner.detector.latency import Costs
 from partitioner.detector.stages import fewest, lower_bound
 from partitioner.detector.strategies import group
 from partitioner.planning.options import CHOICES, Options
-from tests import graphs
-from tests.models import model
-from tests.test_model import nested_ifs
+from tests.support import graphs
+from tests.support.models import model, nested_ifs
 
 
 def best_of(count, work):

@@ -16,9 +16,10 @@ import numpy as np
 
 import partitioner
 from partitioner.engines.runner import UnsupportedGpu
-from partitioner.measure.generated import Case, Text, detector, negation
+from partitioner.measure.generated import Case, Text, detector
 from partitioner.measure.harness import benchmark
 from partitioner.measure.results import to_json
+from tests.support.refusal import refusal
 
 TEST_SECONDS, TOTAL_SECONDS = 220, 465
 TIMED_SECONDS = 1
@@ -82,22 +83,6 @@ SUITE = {
     "interrupted": (interrupted, {}),
     "interrupted in fp16": (interrupted, {"precision": "fp16"}),
 }
-
-
-def refusal():
-    """TensorRT's words if it runs no engine on this GPU, else nothing. Other trouble raises."""
-    case = negation(4)
-    with tempfile.TemporaryDirectory() as folder:
-        bundle = Path(folder, "bundle")
-        try:
-            plan = partitioner.build(case.model, bundle, strategy="fewest")
-            if not plan.summary.engines:
-                raise partitioner.DeviceError(f"no engine was built: {plan.fallbacks[0].detail}")
-            with partitioner.InferenceSession(bundle, "cuda") as session:
-                session.run(None, case.feed)
-        except UnsupportedGpu as error:
-            return str(error).partition("; with device")[0]  # without the session's own remedy
-    return ""
 
 
 def measure(name, refused):
@@ -166,7 +151,7 @@ def main(target):
     results = {"outcome": "unfinished", "doctor": run(["-m", "partitioner", "doctor"], 40)}
     results["tensorrt"] = apart("try_tensorrt()", 40)
     tests = run(
-        ["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "tests/test_gpu.py"], TEST_SECONDS
+        ["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "tests/runtime/test_gpu.py"], TEST_SECONDS
     )
     results["tests"] = {"outcome": "passed" if tests["status"] == 0 else "failed", **tests}
     results["models"], refused = {}, results["tensorrt"]["outcome"] == "refused"

@@ -19,9 +19,9 @@ import partitioner
 from bench.corpus_models import options_for
 from partitioner.kernels import on_bindings
 from partitioner.measure.harness import interleaved
-from tests.models import model
-from tests.simulated_context import IExecutionContext
-from tests.simulation import simulated
+from tests.support.models import model
+from tests.support.simulator.context import IExecutionContext
+from tests.support.simulator.machine import simulated
 
 BLOCKS = 50
 FEED = {"v0": np.ones(1, np.float32)}

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from bench.workers import share_workers
-from tests.models import reference
-from tests.random_models import STRATEGIES, check_seed, random_model
+from tests.support.models import reference
+from tests.support.random_models import STRATEGIES, check_seed, random_model
 
 
 def crashes_onnx_runtime(seed):

@@ -17,8 +17,8 @@ from partitioner.cli.main import cli as commands
 from partitioner.measure import results
 from partitioner.planning.options import Options
 from partitioner.planning.verdicts import Reason
-from tests.models import f32, model
-from tests.simulation import simulated
+from tests.support.models import f32, model
+from tests.support.simulator.machine import simulated
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

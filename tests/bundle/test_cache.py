@@ -1,0 +1,93 @@
+"""The cache on disk: damage, trimming and sharing."""
+
+import subprocess
+import sys
+import time
+
+import onnx
+import pytest
+
+import partitioner
+from partitioner.bundle.cache import Cache
+from tests.support.bundles import (
+    NEW,
+    OPTIONS,
+)
+from tests.support.models import (
+    check,
+    model,
+    noise,
+)
+
+
+def test_any_damage_makes_an_entry_absent(tmp_path):
+    cache, key = Cache(tmp_path), "a" * 64
+    cache.put("verdict", key, b"record")
+    (entry,) = tmp_path.iterdir()
+    data = entry.read_bytes()
+    assert cache.get("verdict", key) == b"record"
+    for index in range(len(data)):
+        for damaged in (
+            data[:index],
+            data[:index] + bytes([data[index] ^ 128]) + data[index + 1 :],
+        ):
+            entry.write_bytes(damaged)
+            assert cache.get("verdict", key) is None
+
+
+def test_it_drops_the_least_recently_used_and_nothing_of_the_users(tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("PARTITIONER_CACHE_MB", "1")
+    cache, keys = Cache(tmp_path), [digit * 64 for digit in "123"]
+    (tmp_path / "mine.txt").write_text("mine")
+    for key in keys:
+        cache.put("engine", key, bytes(400_000))
+        time.sleep(0.02)
+    cache.get("engine", keys[0])
+    cache.trim()
+    assert [cache.get("engine", key) is not None for key in keys] == [True, False, True]
+    assert "engine: 2 entries" in cli("cache", "list", "--cache-dir", tmp_path).out
+    assert cli("cache", "clear", "--cache-dir", tmp_path).out == "Freed 781.3 KiB\n"
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+
+
+def test_one_that_cannot_be_written_is_a_warning(bundle):
+    with pytest.warns(partitioner.PartitionerWarning, match="cannot write to the cache"):
+        partitioner.build(NEW, bundle, **OPTIONS, cache_dir=bundle.parent / "new.onnx")
+
+
+def test_four_processes_share_a_cache_and_a_short_entry_is_rebuilt(tmp_path):
+    """From a fault that users of other partitioners have reported."""
+    proto = model(
+        "(float[1, 1, 4, 4] x) => (float[1, 1, 2, 2] y) { c = Conv(x, w) y = Relu(c) }",
+        w=noise(1, 1, 3, 3),
+    )
+    onnx.save(proto, tmp_path / "m.onnx")
+    command = [
+        sys.executable,
+        "-m",
+        "partitioner",
+        "build",
+        "m.onnx",
+        "--strategy=fewest",
+        "--cache-dir=cache",
+    ]
+    builds = [
+        subprocess.Popen(
+            [*command, f"-ob{n % 3}"],
+            cwd=tmp_path,
+            stderr=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+        )
+        for n in range(4)
+    ]
+    errors = [process.communicate()[1] for process in builds]
+    assert [process.returncode for process in builds] == [0] * 4, errors
+    (entry,) = tmp_path.glob("cache/engine-*")
+    entry.write_bytes(entry.read_bytes()[:-1000])
+    for hits in (0, 1):
+        plan = partitioner.build(
+            proto, tmp_path / "b3", strategy="fewest", cache_dir=tmp_path / "cache"
+        )
+        assert plan.summary.cache_hits == hits
+    for n in range(4):
+        check(tmp_path / f"b{n}", proto, {"x": noise(1, 1, 4, 4)})

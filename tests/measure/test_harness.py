@@ -1,0 +1,87 @@
+"""`bench`, and the device profile that it measures."""
+
+import json
+
+import pytest
+
+import partitioner
+from partitioner.measure import calibration
+from tests.support.models import THREE_ENGINES, f32, model
+from tests.support.simulator.machine import learn_while_building
+
+
+@pytest.fixture
+def live_gpu(gpu, monkeypatch):
+    learn_while_building(gpu, monkeypatch)
+    return gpu
+
+
+def test_with_no_gpu_bench_labels_nothing_as_tensorrt(cli, files, tmp_path, no_gpu):
+    result = cli(
+        "bench",
+        *files,
+        "--seconds=0.05",
+        "--json",
+        "--trace",
+        tmp_path / "t.json",
+        "--write-profile",
+        tmp_path / "p.json",
+    )
+    report = json.loads(result.out)
+    ours, reference, *others = report["contenders"]
+    assert (report["environment"]["gpu"], ours["status"], reference["status"]) == (
+        None,
+        "fell back",
+        "ok",
+    )
+    assert all((other["status"], other["latency_ms"]) == ("unavailable", None) for other in others)
+    assert min(ours["load_s"], ours["first_call_ms"], ours["calls_per_s"]["4"]) > 0
+    assert (
+        0 < ours["latency_ms"]["median"] <= ours["latency_ms"]["p90"] <= ours["latency_ms"]["p99"]
+    )
+    assert [(part["kind"], part["name"]) for part in report["parts"]] == [
+        ("cpu", f"b{n}") for n in range(5)
+    ]
+    slices = [
+        event
+        for event in json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+        if event["ph"] == "X"
+    ]
+    assert len(slices) == 7
+    assert "gpu_gflops" not in json.loads((tmp_path / "p.json").read_text())
+    assert partitioner.plan(
+        model(THREE_ENGINES, w=f32(2)), device_profile=tmp_path / "p.json"
+    ).settings.device_profile.startswith("CPU measured")
+    assert "so nothing below is a GPU figure" in cli("bench", *files, "--seconds=0.05").out
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_on_the_simulated_gpu_bench_runs_a_plain_engine_and_sees_providers_fall_back(
+    cli, files, live_gpu, no_gpu
+):
+    live_gpu.tensorrt.learn(files[0])
+    report = json.loads(cli("bench", *files, "--seconds=0.05", "--json").out)
+    contenders = {contender["name"]: contender for contender in report["contenders"]}
+    assert [contender["status"] for contender in contenders.values()] == [
+        "ok",
+        "ok",
+        "unavailable",
+        "unavailable",
+        "ok",
+    ]
+    assert contenders["tensorrt"]["max_abs_error"] < 1e-5
+    assert [part["kind"] for part in report["parts"]].count("upload") == 3
+    assert not live_gpu.leaks
+
+
+def test_a_measured_profile_has_every_gpu_figure(live_gpu, monkeypatch):
+    for name, size in (("_GPU_SIDE", 64), ("_CPU_SIDE", 64), ("_ELEMENTS", 4096)):
+        monkeypatch.setattr(calibration, name, size)
+    profile = calibration.measure_profile(0)
+    assert (
+        min(
+            profile[name]
+            for name in ("gpu_gflops", "gpu_gbytes_per_s", "copy_gbytes_per_s", "launch_us")
+        )
+        > 0
+    )

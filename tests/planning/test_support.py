@@ -1,0 +1,79 @@
+"""Which nodes TensorRT takes, and how it is asked."""
+
+import onnxruntime_extensions
+import pytest
+
+import partitioner
+from partitioner import InferenceSession
+from partitioner.build.service import Service
+from partitioner.engines.form import engine_form
+from partitioner.planning.options import Options
+from tests.support.models import check, f32, layout, model, noise, reasons
+
+POOL = "(float[1, 1, {size}, {size}] x) => (y) {{ y = {op}<kernel_shape=[{k},{k}], strides=[2,2], ceil_mode=1{more}>(x) }}"
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "words"),
+    [
+        (
+            "(float[2] x) => (double[2] y) { y = Cast<to=11>(x) }",
+            [2],
+            "makes y float32, and ONNX makes it float64",
+        ),
+        (
+            POOL.format(op="MaxPool", size=2, k=1, more="").replace("(y)", "(float[] y)"),
+            [1, 1, 1, 1],
+            "shape [1, 1, 2, 2], and ONNX gives it [1, 1, 1, 1]",
+        ),
+    ],
+)
+def test_the_parsed_network_is_compared_with_its_twin(tmp_path, text, shape, words):
+    """Behind the rules stands the real parser, here given what the rules would have caught."""
+    twin = model(text, 22)
+    given = [dim.dim_value for dim in twin.graph.input[0].type.tensor_type.shape.dim]
+    form = engine_form(twin, {"x": (given,) * 3}, {}, [shape], build=False)
+    with Service(Options(), tmp_path) as service:
+        assert words in form.restore(service.probe(form.request).error)
+
+
+def test_each_signature_is_probed_once(monkeypatch):
+    asked, real = [], Service.probe
+    monkeypatch.setattr(
+        Service, "probe", lambda self, request: (asked.append(request), real(self, request))[1]
+    )
+    steps = " ".join(f"m{n} = Mul(v{n}, w{n}) v{n + 1} = Relu(m{n})" for n in range(50))
+    partitioner.plan(
+        model(
+            f"(float[4] v0) => (float[4] v50) {{ {steps} }}",
+            **{f"w{n}": noise(4, seed=n) for n in range(50)},
+        )
+    )
+    assert len(asked) == 2
+
+
+def test_a_custom_operator_runs_on_the_cpu_once_its_library_is_named(build):
+    """From a fault that users of other partitioners have reported."""
+    proto = model(
+        "(float[N] x) => (float[N] y) { a = Relu(x) n, p = ai.onnx.contrib.NegPos(a) y = Relu(p) }"
+    )
+    proto.opset_import.add(domain="ai.onnx.contrib", version=1)
+    library = onnxruntime_extensions.get_library_path()
+    with pytest.raises(partitioner.ModelError, match="--custom-op-library"):
+        build(proto)
+    bundle, plan = build(proto, custom_op_library=library)
+    assert layout(plan) == [("tensorrt", ["a"]), ("cpu", ["n"]), ("tensorrt", ["y"])]
+    with pytest.raises(partitioner.BundleError, match="custom_op_libraries"):
+        InferenceSession(bundle, "cpu")
+    with InferenceSession(bundle, "cpu", custom_op_libraries=[library]) as session:
+        assert session.run(None, {"x": f32([-1, 2])})[0].tolist() == [0, 2]
+
+
+def test_a_microsoft_operator_keeps_its_opset(build):
+    """From a fault that users of other partitioners have reported."""
+    proto = model(
+        "(float[N, 2, 2] x) => (float[N, 2, 2] y) { a = Relu(x) b = com.microsoft.Inverse(a) y = Relu(b) }"
+    )
+    bundle, plan = build(proto)
+    assert (reasons(plan), plan.summary.engines) == ({"b": "domain"}, 2)
+    check(bundle, proto, {"x": f32([[[2, 0], [1, 4]]])})

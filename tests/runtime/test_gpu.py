@@ -1,0 +1,365 @@
+"""What only a real GPU can show. None of it needs the network.
+
+Each test is marked `gpu` for the real machine, and also runs on a simulated one, so that the test
+itself is known to work. Those that need no engine run on a simulated GPU that TensorRT refuses.
+"""
+
+import functools
+import gc
+import json
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+
+from partitioner import InferenceSession
+from partitioner.kernels import on_bindings
+from partitioner.kernels.device import LEGACY_STREAM, open_device
+from partitioner.kernels.memory import Memory
+from partitioner.measure.generated import detector
+from partitioner.measure.verify import verify
+from tests.support import ROOT
+from tests.support.kernel_cases import CASES
+from tests.support.models import assert_same, i64, model, noise, reference
+from tests.support.refusal import refusal
+from tests.support.runtime_cases import BACKENDS, CHAIN, KERNELS, POOLS, chain_feed, pools_feed
+from tests.support.simulator.machine import learn_while_building, simulated
+
+CAPABILITIES = {"simulated": 86, "refusing": 90}
+
+
+def real(*values):
+    return pytest.param("real", *values, marks=pytest.mark.gpu)
+
+
+def with_engines(test):
+    test = pytest.mark.usefixtures("engines")(test)
+    return pytest.mark.parametrize("machine", [real(), "simulated"], indirect=True)(test)
+
+
+with_no_engine = pytest.mark.parametrize("machine", [real(), "refusing"], indirect=True)
+with_either = pytest.mark.parametrize(
+    ("machine", "case"),
+    [real("engines"), real("kernels"), ("simulated", "engines"), ("refusing", "kernels")],
+    indirect=True,
+)
+_real_refusal = functools.cache(refusal)
+
+
+@pytest.fixture(autouse=True)
+def machine(request, monkeypatch):
+    """The simulated GPU, or None for the real one."""
+    if request.param == "real":
+        yield None
+        return
+    with simulated(capability=CAPABILITIES[request.param]) as gpu:
+        learn_while_building(gpu, monkeypatch)
+        yield gpu
+        gc.collect()  # device arrays must be freed on the GPU that made them
+
+
+@pytest.fixture
+def build(build, machine):
+    def build_and_learn(proto, **options):
+        bundle, plan = build(proto, **options)
+        if machine is not None:
+            machine.tensorrt.learn(bundle)
+        return bundle, plan
+
+    return build_and_learn
+
+
+@pytest.fixture
+def engines(machine):
+    if machine is not None and machine.capability == CAPABILITIES["simulated"]:
+        return
+    if words := _real_refusal() if machine is None else refusal():
+        pytest.skip(words)
+
+
+@pytest.fixture
+def case(request, build):
+    """A bundle in which GPU blocks and CPU blocks alternate, its model, and a maker of feeds."""
+    if request.param == "engines":
+        request.getfixturevalue("engines")
+        proto, feed, options = CHAIN, chain_feed, {}
+    else:
+        proto, feed, options = POOLS, pools_feed, KERNELS
+    bundle, plan = build(proto, dims={"N": "0:4:64"}, **options)
+    assert [block.device for block in plan.blocks if block.device != "cpu"] == [
+        {"engines": "tensorrt", "kernels": "cuda"}[request.param]
+    ] * 3
+    return SimpleNamespace(bundle=bundle, proto=proto, feed=feed, segments=len(plan.blocks) // 2)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    if request.param == "pycuda":
+        pytest.importorskip("pycuda.driver")
+    return request.param
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Grows with each graph that the driver has launched."""
+    launched, launch = [], on_bindings.BindingsDevice.launch_graph
+    monkeypatch.setattr(
+        on_bindings.BindingsDevice, "launch_graph", lambda *args: launched.append(launch(*args))
+    )
+    return launched
+
+
+def compare(session, proto, feed, tolerance=1e-4):
+    assert_same(session.run(None, feed), reference(proto, feed), tolerance)
+    assert all(placement.device == placement.planned for placement in session.placements())
+
+
+def compare_on_gpu(bundle, proto, feeds, tolerance=1e-4, **options):
+    with InferenceSession(bundle, "cuda", **options) as session:
+        for feed in feeds:
+            compare(session, proto, feed, tolerance)
+
+
+@pytest.mark.parametrize("machine", ["refusing"], indirect=True)
+def test_what_needs_an_engine_skips_with_tensorrts_words(request):
+    with pytest.raises(pytest.skip.Exception, match="TensorRT-RTX cannot.*UNSUPPORTED_CC"):
+        request.getfixturevalue("engines")
+
+
+@with_no_engine
+def test_the_device_layer_round_trips(backend):
+    device, values = open_device(0, backend), noise(1000)
+    with device:
+        memory = Memory(device)
+        one, other, pinned = memory.buffer(), memory.buffer(), memory.buffer(pinned=True)
+        memory.write(one, values)
+        other.reserve(values.nbytes)
+        view, event = pinned.view(values.shape, values.dtype), memory.event()
+        device.copy(other.address, one.address, values.nbytes, memory.stream)
+        device.download(pinned.address, other.address, values.nbytes, memory.stream)
+        device.record(event, memory.stream)
+        device.wait(event)
+        assert_same(view.copy(), values)
+        memory.close()
+
+
+@pytest.mark.parametrize(
+    ("machine", "name"), [*map(real, CASES), ("refusing", "NonZero bool")], indirect=["machine"]
+)
+def test_kernels(build, backend, name):
+    proto, shapes, feeds = CASES[name]()
+    bundle, plan = build(proto, shapes=shapes, **KERNELS)
+    assert plan.blocks[0].device == "cuda"
+    compare_on_gpu(bundle, proto, feeds, backend=backend)
+
+
+@with_either
+def test_changing_shapes(case, backend):
+    feeds = [case.feed(rows, n) for n, rows in enumerate([4] * 3 + [0, 64, 4, 1] * 3)]
+    compare_on_gpu(case.bundle, case.proto, feeds, backend=backend)
+
+
+@with_either
+def test_graphs_replay_even_after_a_larger_call(case, replays):
+    with InferenceSession(case.bundle, "cuda") as session:
+        session.warm_up(case.feed(4), case.feed(1))
+        for seed, rows in enumerate([4, 4, 1, 64, 4, 0, 1]):
+            replays.clear()
+            compare(session, case.proto, case.feed(rows, 1 + seed))
+            assert len(replays) == (case.segments if rows in (1, 4) else 0)
+
+
+@with_engines
+def test_an_engine_of_one_shape_replays(build, replays):
+    with InferenceSession(build(CHAIN, shapes={"x": "4x4"})[0], "cuda") as session:
+        session.warm_up()
+        replays.clear()
+        for seed in range(3):
+            compare(session, CHAIN, chain_feed(4, seed))
+            session.profile(chain_feed(4))
+    assert len(replays) == 3 * 3
+
+
+@with_engines
+def test_shape_tensors_in_and_out(build):
+    text = "(float[N, M] x) => (float[M, N] y) { r = Relu(x) s = Shape(r) t = Gather(s, order) y = Reshape(r, t) }"
+    proto = model(text, order=i64([1, 0]))
+    bundle, _ = build(proto, shapes={"x": "1x1:2x3:4x6"}, exclude_op="Gather")
+    compare_on_gpu(
+        bundle, proto, [{"x": noise(*shape)} for shape in [(2, 3)] * 5 + [(4, 6), (1, 1), (2, 3)]]
+    )
+
+
+@with_engines
+def test_an_output_sized_by_data(build):
+    proto = model(
+        """(float[2] x, bool flag) => (float[?] y) {
+        y = If(flag)<then_branch = a() => (float[?] p) { p = Tile(x, times) },
+                     else_branch = b() => (float[?] q) { q = Relu(x) }>
+    }""",
+        times=i64([400]),
+    )
+    compare_on_gpu(
+        build(proto)[0], proto, [{"x": noise(2), "flag": np.array(n % 5 == 4)} for n in range(10)]
+    )
+
+
+@with_either
+def test_threads(case, replays):
+    feeds = [case.feed(1 + n % 5, n) for n in range(200)]
+    with InferenceSession(case.bundle, "cuda") as session, ThreadPoolExecutor(8) as threads:
+        session.warm_up(feeds[0], concurrency=4)
+        replays.clear()
+        results = list(threads.map(lambda feed: session.run(None, feed), feeds))
+    assert_same(results, [reference(case.proto, feed) for feed in feeds])
+    assert len(replays) == 40 * case.segments
+
+
+@with_either
+def test_another_thread_may_wait_for_the_whole_gpu_during_calls(case):
+    finished = threading.Event()
+
+    def keep_waiting():
+        with open_device(0):
+            statuses = {on_bindings.driver.cuCtxSynchronize()[0].name}
+            while not finished.wait(1e-4):
+                statuses.add(on_bindings.driver.cuCtxSynchronize()[0].name)
+        return statuses
+
+    with InferenceSession(case.bundle, "cuda") as session, ThreadPoolExecutor(1) as other:
+        statuses = other.submit(keep_waiting)
+        try:
+            for n in range(30):
+                compare(session, case.proto, case.feed(1 + n % 5, n))
+        finally:
+            finished.set()
+    assert statuses.result() == {"CUDA_SUCCESS"}
+
+
+@with_either
+def test_results_on_the_gpu_outlive_the_session(case, backend):
+    feeds = [case.feed(4, seed) for seed in range(3)]
+    with InferenceSession(case.bundle, "cuda", backend=backend) as session:
+        session.warm_up(feeds[0], output_device="cuda")
+        results = [session.run(None, feed, output_device="cuda") for feed in feeds]
+    for feed, arrays in zip(feeds, results, strict=True):
+        assert_same([array.numpy() for array in arrays], reference(case.proto, feed))
+
+
+@with_either
+def test_an_array_that_names_no_stream_is_read_after_a_busy_default_stream(case, machine):
+    feed, device = case.feed(4), open_device(0)
+    x, ballast = feed["x"], 256 << 20 if machine is None else 256
+    with InferenceSession(case.bundle, "cuda") as session, device:
+        memory = Memory(device)
+        array, pinned, busy = memory.buffer(), memory.buffer(pinned=True), memory.buffer()
+        memory.write(array, np.zeros_like(x))
+        pinned.view(x.shape, x.dtype)[...] = x
+        busy.reserve(2 * ballast)
+        interface = {"shape": x.shape, "typestr": x.dtype.str, "data": (array.address, False)}
+        given = feed | {"x": SimpleNamespace(__cuda_array_interface__=interface | {"version": 3})}
+        session.run(None, given)  # so that the next call allocates nothing, which could wait
+        for _ in range(200):
+            device.copy(busy.address, busy.address + ballast, ballast, LEGACY_STREAM)
+        device.upload(array.address, pinned.address, x.nbytes, LEGACY_STREAM)
+        results = session.run(None, given)
+        memory.close()
+    assert_same(results, reference(case.proto, feed))
+
+
+@with_either
+def test_a_pycuda_input(case, backend):
+    gpuarray, feed = pytest.importorskip("pycuda.gpuarray"), case.feed(4)
+    with (
+        InferenceSession(case.bundle, "cuda", backend=backend) as session,
+        open_device(0, "pycuda"),
+    ):
+        x = gpuarray.to_gpu_async(feed["x"])
+        assert_same(session.run(None, feed | {"x": x}), reference(case.proto, feed))
+        x.gpudata.free()
+
+
+@pytest.mark.parametrize(("machine", "case"), [real("engines"), real("kernels")], indirect=True)
+def test_torch_tensors_in_and_out(case):
+    torch, feed = pytest.importorskip("torch"), case.feed(4)
+    with InferenceSession(case.bundle, "cuda") as session, torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.from_numpy(feed["x"]).cuda() * 2
+        outputs = session.run(None, feed | {"x": x}, output_device="cuda")
+        assert_same(
+            [torch.from_dlpack(output).cpu().numpy() for output in outputs],
+            reference(case.proto, feed | {"x": feed["x"] * 2}),
+        )
+
+
+def in_a_process(case, machine, folder, ending):
+    """Runs one new shape with nothing cached, then `ending`. A hang or a crash ends it alone."""
+    code = "import atexit, sys\n"
+    if machine is not None:
+        code += f"""if True:
+            atexit.register(lambda: (gpu.leaks or gpu.faults) and print(gpu.leaks, gpu.faults))
+            from tests.support.simulator.machine import simulated
+            gpu = (held := simulated(sys.argv[1], capability={machine.capability})).__enter__()
+        \n"""
+    code += f"""if True:
+        import numpy, partitioner
+        session = partitioner.InferenceSession(sys.argv[1], "cuda", cache_dir=sys.argv[2])
+        print(len(session.run(None, dict(numpy.load(sys.argv[3])))[0]))
+        {ending}
+    """
+    np.savez(folder / "feed.npz", **case.feed(9))
+    done = subprocess.run(
+        [sys.executable, "-c", code, case.bundle, folder / "cache", folder / "feed.npz"],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=60 if machine is None else 300,
+    )
+    assert "Traceback" not in done.stderr, done.stderr  # one at exit does not change the status
+    return done.returncode, done.stdout
+
+
+@with_either
+def test_closing_straight_after_a_new_shape(case, machine, tmp_path):
+    assert in_a_process(case, machine, tmp_path, "session.close()") == (0, "9\n")
+
+
+@with_either
+def test_exiting_without_closing(case, machine, tmp_path):
+    assert in_a_process(case, machine, tmp_path, "pass") == (0, "9\n")
+
+
+@with_engines
+@pytest.mark.parametrize("options", [{}, {"tf32": False}, {"precision": "fp16"}, {"kernels": True}])
+def test_the_detector_verifies(build, options):
+    case = detector()
+    bundle, plan = build(case.model, shapes=case.shapes, samples=[case.feed], **options)
+    assert {block.checked for block in plan.blocks if block.engine} == {"gpu"}
+    result = verify(bundle, case.model, case.feed, device="cuda")
+    assert result.passed, list(result.lines())
+    assert result.blocks
+
+
+@with_engines
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_the_harness_times_a_plain_engine(build, cli, tmp_path):
+    onnx.save(CHAIN, tmp_path / "m.onnx")
+    np.savez(tmp_path / "x.npz", x=noise(1, 4))
+    result = cli(
+        "bench",
+        build(CHAIN)[0],
+        "-i",
+        tmp_path / "x.npz",
+        "--model",
+        tmp_path / "m.onnx",
+        "--json",
+        "--seconds=0.1",
+    )
+    status = {
+        contender["name"]: contender["status"] for contender in json.loads(result.out)["contenders"]
+    }
+    assert (status["bundle"], status["tensorrt"]) == ("ok", "ok")

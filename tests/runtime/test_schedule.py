@@ -1,0 +1,152 @@
+"""The schedule, its buffers and changing shapes, on the simulated GPU."""
+
+import numpy as np
+import pytest
+
+import partitioner
+from partitioner import InferenceSession
+from partitioner.engines.cpu import Binding
+from partitioner.runtime import gpu_steps
+from tests.support.models import assert_same, check, f32, i64, model, noise, reference
+from tests.support.runtime_cases import BACKENDS, CHAIN, run_and_compare
+from tests.support.simulator.machine import simulated
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_changing_shapes_empty_tensors_and_shapes_out_of_range(chain_bundle, backend):
+    feeds = [
+        {"x": noise(rows, 4, seed=n)}
+        for n, rows in enumerate([4] * 6 + [0, 64, 4, 65, 65, 4, 1] * 5)
+    ]
+    check(chain_bundle, CHAIN, *feeds, in_range=False, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("backend", "graphs"), [("cuda-bindings", True), ("cuda-bindings", False), ("pycuda", True)]
+)
+def test_the_steady_state_only_copies_launches_and_waits(chain, gpu, backend, graphs):
+    with InferenceSession(chain, "cuda", backend=backend, cuda_graphs=graphs) as session:
+        session.warm_up()
+        gpu.counts.clear()
+        run_and_compare(session, 4)
+        assert (
+            gpu.counts["ran upload"] + gpu.counts["ran download"]
+            == session.plan.summary.transfers
+            == 7
+        )
+        assert (gpu.counts["ran engine"], gpu.counts["wait"]) == (3, 3)
+        queueing = (
+            {"launch_graph"}
+            if graphs and backend != "pycuda"
+            else {"upload", "download", "enqueue"}
+        )
+        assert {name for name in gpu.counts if not name.startswith("ran ")} == {
+            "record",
+            "wait",
+            *queueing,
+        }
+
+
+@pytest.mark.parametrize("skipped", range(3))
+def test_every_wait_is_needed(chain, monkeypatch, skipped):
+    with InferenceSession(chain, "cuda") as session:
+        session.warm_up()
+        waits = iter(range(3))
+        real = gpu_steps.Wait.run
+        monkeypatch.setattr(
+            gpu_steps.Wait, "run", lambda *args: next(waits) == skipped or real(*args)
+        )
+        with pytest.raises(AssertionError, match="Not equal"):
+            run_and_compare(session, 4)
+
+
+def test_a_cpu_block_overlaps_gpu_work_that_it_does_not_need(build, gpu, monkeypatch):
+    proto = model(
+        "(float[4] x) => (float[4] y) { a = Exp(x) u = Neg(a) b = Abs(a) c = Sqrt(b) y = Add(c, u) }"
+    )
+    bundle, plan = build(proto, strategy="paddle", cut_at=["a", "c"])
+    assert plan.summary.engines == 3
+    gpu.tensorrt.learn(bundle)
+    queued = []
+    with InferenceSession(bundle, "cuda") as session:
+        real = partitioner.engines.cpu.OrtModel.run
+
+        def spy(*args):
+            queued.append(sum(len(getattr(item, "work", ())) for item in gpu.handles.values()))
+            return real(*args)
+
+        monkeypatch.setattr(partitioner.engines.cpu.OrtModel, "run", spy)
+        session.run(None, {"x": noise(4)})
+    assert queued == [1]
+
+
+def test_onnx_runtime_writes_straight_into_pinned_memory(chain, gpu, monkeypatch):
+    with InferenceSession(chain, "cuda") as session:
+        session.warm_up()
+        staged, real = [], np.copyto
+        monkeypatch.setattr(
+            "partitioner.runtime.gpu_ops.np",
+            type("np", (), {"copyto": lambda *a: (staged.append(a), real(*a))}),
+        )
+        run_and_compare(session, 4)
+    assert len(staged) == 1  # the caller's input alone
+
+
+def test_a_cpu_output_sized_by_data_stops_being_bound(build, monkeypatch):
+    proto = model("(float[4] x) => (int64[1, ?] y) { found = NonZero(x) y = Add(found, found) }")
+    bundle, _ = build(proto)
+    calls, real = [], Binding.run
+    monkeypatch.setattr(Binding, "run", lambda *args: (calls.append(1), real(*args))[1])
+    with simulated(bundle), InferenceSession(bundle, "cuda") as session:
+        for x in [[1, 0, 0, 0], [0, 1, 0, 0], [1, 1, 1, 0], [0, 0, 0, 0], [1, 0, 1, 0]]:
+            assert_same(session.run(None, {"x": f32(x)}), reference(proto, {"x": f32(x)}))
+    assert len(calls) == 2
+
+
+def test_device_buffers_are_shared_by_lifetime(build, gpu):
+    steps = " ".join(f"v{n + 1} = Tanh(v{n})" for n in range(12))
+    proto = model(f"(float[100000] v0) => (float[100000] v12) {{ {steps} }}")
+    bundle, plan = build(proto, cut_at=[f"v{n}" for n in range(1, 12)])
+    assert (plan.summary.engines, plan.summary.transfers) == (12, 2)
+    assert len(list(bundle.glob("engines/*"))) == 1  # identical blocks share an engine
+    gpu.tensorrt.learn(bundle)
+    with InferenceSession(bundle, "cuda") as session:
+        assert_same(
+            session.run(None, {"v0": noise(100000)}), reference(proto, {"v0": noise(100000)})
+        )
+        assert (
+            sum(not a.pinned for a in gpu.allocations.values()) == 3
+        )  # two tensors, and the scratch
+
+
+def test_an_engine_output_sized_by_data_goes_through_the_output_allocator(build):
+    proto = model(
+        """(float[2] x, bool flag) => (float[?] y) {
+        i = If(flag)<then_branch = a() => (float[?] p) { p = Tile(x, times) },
+                     else_branch = b() => (float[?] q) { q = Relu(x) }>
+        u = Neg(i)
+        y = Abs(u)
+    }""",
+        times=i64([400]),
+    )
+    bundle, plan = build(proto)
+    assert plan.blocks[0].ops == ["If"]
+    assert (plan.blocks[0].device, plan.blocks[2].ranges["u"][::2]) == ("tensorrt", ([2], [800]))
+    check(bundle, proto, *({"x": noise(2), "flag": np.array(n % 5 == 4)} for n in range(10)))
+
+
+def test_an_output_that_tensorrt_leaves_on_the_host_is_read_there(build, gpu):
+    proto = model("(float[N] x) => (int64[1] y) { r = Relu(x) s = Shape(r) y = Add(s, s) }")
+    bundle, _ = build(proto, cut_at="s")
+    gpu.tensorrt.learn(bundle)["b0"].host.add("output_0")
+    with InferenceSession(bundle, "cuda") as session:
+        for size in (3, 3, 3, 3, 3, 5, 3):
+            assert session.run(None, {"x": noise(size)})[0].tolist() == [2 * size]
+
+
+def test_an_output_on_the_host_may_outgrow_the_buffer_that_it_was_bound_to(build, gpu):
+    bundle, _ = build(model("(float[N] x) => (float[N] y) { y = Abs(x) }"), dims={"N": "1:4:999"})
+    gpu.tensorrt.learn(bundle)["b0"].host.add("output_0")
+    with InferenceSession(bundle, "cuda") as session:
+        for size in (4, 999, 4):
+            assert_same(session.run(None, {"x": noise(size)}), [abs(noise(size))])

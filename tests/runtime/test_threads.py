@@ -1,0 +1,61 @@
+"""One session, called from many threads."""
+
+import gc
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from partitioner import InferenceSession
+from tests.support.models import (
+    f32,
+    model,
+    noise,
+    reference,
+)
+from tests.support.runtime_cases import CHAIN
+
+
+def test_ten_thousand_calls_from_eight_threads_are_right_and_memory_stays_flat(chain, gpu):
+    feeds = [{"x": noise(1 + n % 13 * 5, 4, seed=n)} for n in range(52)]
+    expected = [reference(CHAIN, feed) for feed in feeds]
+
+    def call(number):
+        outputs = session.run(None, feeds[number * 7 % 52])
+        return all(
+            np.allclose(a, b, atol=1e-5)
+            for a, b in zip(outputs, expected[number * 7 % 52], strict=True)
+        )
+
+    with InferenceSession(chain, "cuda") as session, ThreadPoolExecutor(8) as threads:
+        session.warm_up(*feeds[:4], concurrency=4)
+        assert all(threads.map(call, range(8000)))
+        tracemalloc.start()
+        before = gpu.bytes_in_use, len(gpu.handles)
+        assert all(threads.map(call, range(2000)))
+        gc.collect()
+        grown = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        assert (gpu.bytes_in_use, len(gpu.handles)) == before
+    assert grown < 300_000  # what the last calls hold; 150 bytes kept per call would exceed it
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_eight_threads_get_their_own_results_and_keep_them(build, gpu, device):
+    """From a fault that users of other partitioners have reported."""
+    proto = model(
+        "(float[N] x) => (float[N] y) { a = Add(x, one) u = Neg(a) y = Mul(u, two) }",
+        one=f32(1),
+        two=f32(2),
+    )
+    bundle, _ = build(proto, dims={"N": "1:4:8"})
+    gpu.tensorrt.learn(bundle)
+    inputs = [np.full(1 + n % 3, n, np.float32) for n in range(400)]
+    with (
+        InferenceSession(bundle, device, max_concurrency=3) as session,
+        ThreadPoolExecutor(8) as threads,
+    ):
+        results = list(threads.map(lambda x: session.run(None, {"x": x})[0], inputs))
+        assert sum(type(item).__name__ == "Stream" for item in gpu.handles.values()) <= 3
+    assert all((y == -2 * (x + 1)).all() for x, y in zip(inputs, results, strict=True))

@@ -1,0 +1,106 @@
+"""The ranges of a model's inputs, and their spellings."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import partitioner
+from partitioner.model.signature import Port, Signature
+from partitioner.planning.options import Options
+from partitioner.planning.ranges import input_ranges
+from tests.support.models import model
+
+
+class TestInputRanges:
+    PROTO = model(
+        "(int64[batch, length] ids, int64[batch, length] mask) => (y) { y = Add(ids, mask) }"
+    )
+
+    @pytest.mark.parametrize(
+        "options",
+        [
+            {"shapes": {"ids": "1x1:2x16:8x256"}},
+            {
+                "shapes": {
+                    "ids": ((1, 1), (2, 16), (8, 256)),
+                    "mask": np.array([[1, 1], [2, 16], [8, 256]]),
+                }
+            },
+            {"shapes": {"ids": {"min": [1, 1], "opt": "2X16", "max": "[8, 256]"}}},
+            {"dims": {"batch": (1, 2, 8), "length": "1:16:256"}},
+            {
+                "min_shapes": "ids:1x1,mask:1x1",
+                "opt_shapes": "'ids':2x16, 'mask':2x16",
+                "max_shapes": "mask:8x256,ids:8x256",
+            },
+            {
+                "samples": [
+                    {name: np.ones(shape, np.int64) for name in ("ids", "mask")}
+                    for shape in [(2, 16), (8, 1), (1, 256)]
+                ]
+            },
+        ],
+    )
+    def test_every_spelling_gives_the_same_ranges(self, options):
+        assert partitioner.plan(self.PROTO, **options).input_ranges == dict.fromkeys(
+            ("ids", "mask"), ([1, 1], [2, 16], [8, 256])
+        )
+
+    def test_a_leading_axis_gets_a_default_and_a_note(self):
+        plan = partitioner.plan(self.PROTO, dims={"length": 4})
+        assert plan.input_ranges["ids"] == ([1, 4], [1, 4], [8, 4])
+        assert "axis 0 of 'ids' has no range, so it gets 1:1:8" in plan.notes[0]
+
+    def test_any_other_axis_is_an_error_with_the_flag_to_paste(self):
+        with pytest.raises(
+            partitioner.OptionError, match="--shape ids=1x1:1x64:8x256 --shape mask="
+        ):
+            partitioner.plan(self.PROTO)
+
+
+PIECES = st.sampled_from(
+    [
+        "1",
+        "8",
+        "0",
+        "x",
+        "X",
+        ":",
+        ",",
+        "=",
+        "-",
+        " ",
+        "a",
+        "a:",
+        "[",
+        "]",
+        "'",
+        ".",
+        "9" * 30,
+        "²",
+        "\0",
+    ]
+)
+TEXTS = st.lists(PIECES, max_size=12).map("".join)
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 9) | st.floats() | TEXTS,
+    lambda inner: st.lists(inner, max_size=4),
+    max_leaves=8,
+)
+
+
+@given(
+    st.one_of(
+        *(JSON.map(lambda value, key=key: {key: {"a": value}}) for key in ("shapes", "dims")),
+        TEXTS.map(lambda text: {"opt_shapes": text}),
+    )
+)
+@settings(derandomize=True, max_examples=1500, deadline=None, database=None)
+def test_any_range_is_read_in_order_or_refused_with_our_error(options):
+    signature = Signature([Port("a", "tensor(float)", ["a"], True)], [], [])
+    with contextlib.suppress(partitioner.OptionError):
+        low, typical, high = input_ranges(signature, Options.of(options), [], [])["a"].shapes
+        assert 0 <= low[0] <= typical[0] <= high[0]

@@ -1,0 +1,290 @@
+"""TensorRT's runtime on the simulated GPU. The parser and the builder are never simulated.
+
+A real engine file is recognised by its checksum, and its blueprint stands in for its kernels. No
+object keeps another alive, so whatever is destroyed too early is noted as a fault.
+"""
+
+import _thread
+import hashlib
+import json
+import threading
+from pathlib import Path
+
+import numpy as np
+import onnx
+import tensorrt_rtx as real
+
+from tests.support.simulator.context import CONTEXT_BYTES, IExecutionContext, Rtx
+from tests.support.simulator.engine import Blueprint
+from tests.support.simulator.gpu import Fault, Refusal
+
+CLASSIC_VERSION = "10.16.0"
+ENGINE_BYTES = 1 << 12
+
+_SEVERITY, _CAUSES = real.ILogger.Severity, real.EngineInvalidityDiagnostics
+_RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)
+_COMMON = """ILogger Logger IErrorRecorder ErrorCodeTRT IOutputAllocator TensorIOMode TensorLocation
+    ExecutionContextAllocationStrategy"""
+_RTX_ONLY = "EngineValidity EngineInvalidityDiagnostics DynamicShapesKernelSpecializationStrategy __version__"
+
+
+class Life:
+    """Outlives its object, to tell whether that was destroyed in time, and not before."""
+
+    def __init__(self, library, kind, needs, size):
+        self.kind, self.size, self.alive, self.users = kind, size, True, []
+        self.queued, self.revision, self.ran = 0, 0, None  # of a context
+        self._library, self._needs = library, []
+        self.handle = library.gpu.hold(self) if size else None
+        for other in needs:
+            self.need(other)
+
+    def need(self, other):
+        self._needs.append(other)
+        other.users.append(self)
+
+    def end(self):
+        gpu, self.alive = self._library.gpu, False
+        self._library.destroyed.append(self.kind)
+        gpu.faults += [f"the {self.kind} was destroyed before its {u.kind}" for u in self.users]
+        for other in self._needs:
+            other.users.remove(self)
+        if self.handle is not None:
+            try:
+                gpu.get(self.handle)
+            except Fault:
+                gpu.faults.append(f"the {self.kind} was destroyed outside its CUDA context")
+            gpu.forget(self.handle)
+
+
+class Library:
+    def __init__(self, gpu):
+        self.gpu, self.blueprints, self.diagnostics, self.runtime_caches = gpu, {}, 0, []
+        self.destroyed = []  # the kinds of object, in order
+        self.spare_bytes = 0  # what it asks of an output allocator beyond the output's size
+        self._troubles, self._inferred = {}, {}
+
+    def learn(self, bundle):
+        """Returns the blueprint of each engine block, by its id."""
+        plan = json.loads((Path(bundle) / "plan.json").read_text("utf-8"))
+        found, pending, tf32 = {}, plan["blocks"], plan["settings"]["tf32"]
+        for block in pending:
+            pending += [inner for branch in block["branches"] for inner in branch["blocks"]]
+            if block["engine"]:
+                twin = onnx.load(Path(bundle, block["model"]), load_external_data=False)
+                values = {name: block["value_ranges"][name] for name in block["shape_inputs"]}
+                blueprint = Blueprint(twin, Path(bundle, "models"), block["ranges"], values, tf32)
+                found[block["id"]] = self.add(Path(bundle, block["engine"]).read_bytes(), blueprint)
+        return found
+
+    def add(self, engine, blueprint):
+        return self.blueprints.setdefault(hashlib.sha256(engine).digest(), blueprint)
+
+    def fail(self, blueprint, call, words="Error Code 1: Myelin (no kernel for this layer)"):
+        """`call` is deserialize, create_context, enqueue, compile (in the background) or
+        specialise (an eager context's run). No `words` mends it.
+        """
+        self._troubles[id(blueprint), call] = words
+
+    def module(self, classic=False):
+        names = _COMMON.split() + ([] if classic else _RTX_ONLY.split())
+        runtime = Runtime if classic else RtxRuntime
+        members = {"__version__": CLASSIC_VERSION, "Runtime": lambda logger: runtime(self, logger)}
+        members |= {name: getattr(real, name) for name in names}
+        return type("tensorrt" if classic else "tensorrt_rtx", (), members)
+
+    def born(self, kind, needs=(), size=0):
+        return Life(self, kind, needs, size)
+
+    def trouble(self, blueprint, call):
+        return self._troubles.get((id(blueprint), call))
+
+    def succeeds(self, caller, call, blueprint, size=0, unsafe_in_capture=True):
+        """TensorRT raises nothing: it reports an error, and returns None or False."""
+        words = self.trouble(blueprint, call)
+        try:
+            self.gpu.call(call, unsafe_in_capture)
+            if size:
+                self.gpu.make_room(size)
+        except Refusal as refusal:
+            cause = refusal.args[0].name.removeprefix("CUDA_ERROR_").replace("_", " ").lower()
+            words = f"Error Code 1: Cuda Runtime ({cause})"
+        if words:
+            _report(caller, words)
+        return not words
+
+    def finish_compile(self, context, blueprint):
+        """On a thread that Python did not start, as TensorRT-RTX's are."""
+        done, pending = threading.Event(), [context]  # the thread must not outlive the context
+
+        def compile_kernels():
+            try:
+                pending[0]._logger.log(_SEVERITY.VERBOSE, "Compiled kernels for a new shape")
+                if words := self.trouble(blueprint, "compile"):
+                    _report(pending[0], words)
+            finally:
+                pending.clear()
+                done.set()
+
+        del context
+        self.gpu.counts["compile"] += 1
+        _thread.start_new_thread(compile_kernels, ())
+        done.wait()
+
+    def infer(self, blueprint, shapes, values):
+        """Per output that data does not size: its shape, and its value if it lies on the host."""
+        key = id(blueprint), tuple(shapes.values()), tuple(v.tobytes() for v in values.values())
+        names = [name for name in blueprint.outputs if name not in blueprint.by_data]
+        if key not in self._inferred:
+            found = _on_constant_inputs(blueprint, shapes, values) if names else {}
+            self._inferred[key] = {
+                name: (found[name].shape, found[name] if name in blueprint.host else None)
+                for name in names
+            }
+        return self._inferred[key]
+
+
+def _on_constant_inputs(blueprint, shapes, values):
+    for fill in (0, 1):
+        arrays = {n: np.full(shape, fill, blueprint.types[n]) for n, shape in shapes.items()}
+        try:
+            return blueprint.run(arrays | values)
+        except Exception as error:
+            words = str(error)
+    raise RuntimeError(f"shape inference failed: {words}")
+
+
+def _report(caller, words):
+    if caller.error_recorder is None:
+        caller._logger.log(_SEVERITY.ERROR, words)
+    else:
+        caller.error_recorder.report_error(real.ErrorCodeTRT.UNSPECIFIED_ERROR, words)
+
+
+class _Mortal:
+    def __del__(self):
+        self._life.end()
+
+
+class Runtime(_Mortal):
+    error_recorder = None
+
+    def __init__(self, library, logger):
+        self._library, self._logger, self._life = library, logger, library.born("runtime")
+
+    def deserialize_cuda_engine(self, data):
+        library = self._library
+        blueprint = library.blueprints.get(hashlib.sha256(data).digest())
+        if not library.succeeds(self, "deserialize", blueprint, ENGINE_BYTES):
+            return None
+        if blueprint is None:
+            _report(self, "Error Code 1: Serialization (the simulation has not learnt this engine)")
+            return None
+        return (RtxEngine if isinstance(self, RtxRuntime) else ICudaEngine)(self, blueprint)
+
+
+class RtxRuntime(Runtime):
+    engine_header_size = 64
+
+    def get_engine_validity(self, header):
+        """It reads a real header: a tag, then at byte 24 the version, and at 32 the targets."""
+        gpu, bits = self._library.gpu, self._library.diagnostics
+        if len(header) != self.engine_header_size or header[:4] != b"vtrt":
+            bits |= int(_CAUSES.MALFORMED_ENGINE)
+        elif ".".join(map(str, header[24:28])) != real.__version__:
+            bits |= int(_CAUSES.VERSION_MISMATCH)
+        elif gpu.driver < 13000:  # the real check then sets no bit, and bypasses the recorder
+            words = "cudaError 35: CUDA driver version is insufficient for CUDA runtime version"
+            self._logger.log(_SEVERITY.INTERNAL_ERROR, words)
+            return real.EngineValidity.INVALID, 0
+        elif gpu.capability not in _RTX_CAPABILITIES or (
+            gpu.capability < 80 and not header[32] & 1
+        ):
+            bits |= int(_CAUSES.UNSUPPORTED_CC)
+        return real.EngineValidity.INVALID if bits else real.EngineValidity.VALID, bits
+
+
+class IRuntimeCache(_Mortal):
+    def __init__(self, library, engine):
+        self._library, self._life = library, library.born("cache", [engine])
+
+    def deserialize(self, blob):
+        self._library.runtime_caches.append(blob)
+        return True
+
+    def serialize(self):
+        return memoryview(b"compiled kernels")
+
+
+class IRuntimeConfig(_Mortal):
+    dynamic_shapes_kernel_specialization_strategy = (
+        real.DynamicShapesKernelSpecializationStrategy.LAZY
+    )
+
+    def __init__(self, library, engine):
+        self._library, self._engine, self._strategy = library, engine, None
+        self._life = library.born("configuration", [engine])
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        self._strategy = strategy
+
+    def create_runtime_cache(self):
+        return IRuntimeCache(self._library, self._engine)
+
+    def set_runtime_cache(self, cache):
+        self._life.need(cache._life)
+        return True
+
+
+class ICudaEngine(_Mortal):
+    error_recorder = None
+
+    def __init__(self, runtime, blueprint):
+        self._library, self._blueprint = runtime._library, blueprint
+        self._logger, self.error_recorder = runtime._logger, runtime.error_recorder
+        self._life = self._library.born("engine", [runtime._life], ENGINE_BYTES)
+        self._names = [*blueprint.outputs[::-1], *blueprint.inputs]  # in no helpful order
+
+    @property
+    def num_io_tensors(self):
+        return len(self._names)
+
+    def get_tensor_name(self, index):
+        return self._names[index]
+
+    def get_tensor_mode(self, name):
+        return (
+            real.TensorIOMode.INPUT if name in self._blueprint.inputs else real.TensorIOMode.OUTPUT
+        )
+
+    def get_tensor_location(self, name):
+        return (
+            real.TensorLocation.HOST if name in self._blueprint.host else real.TensorLocation.DEVICE
+        )
+
+    def create_execution_context(self, strategy):
+        return IExecutionContext(self) if self._may_create(strategy) else None
+
+    def _may_create(self, strategy):
+        if strategy != real.ExecutionContextAllocationStrategy.USER_MANAGED:
+            raise Fault("a context would allocate scratch memory of its own")
+        self._library.gpu.get(self._life.handle)
+        return self._library.succeeds(self, "create_context", self._blueprint, CONTEXT_BYTES)
+
+
+class RtxEngine(ICudaEngine):
+    def create_runtime_config(self):
+        return IRuntimeConfig(self._library, self._life)
+
+    def create_execution_context(self, config):
+        return Rtx(self, config) if self._may_create(config._strategy) else None
+
+
+# By the name of the real class. Each has all that its classic counterpart has.
+CLASSES = {
+    "Runtime": RtxRuntime,
+    "ICudaEngine": RtxEngine,
+    "IExecutionContext": Rtx,
+    "IRuntimeConfig": IRuntimeConfig,
+    "IRuntimeCache": IRuntimeCache,
+}
