@@ -36,6 +36,27 @@ def test_fewest_equals_brute_force_in_engines_and_nearly_in_bytes():
     assert np.mean(ratios) <= 1.05
 
 
+@pytest.mark.parametrize(
+    ("parents", "on_cpu", "constraints", "count"),
+    [
+        ([[], [0]], [0, 1], {}, 0),
+        ([[], [0], [1]], [], {}, 1),
+        ([[], [0], [0], [1]], [2], {}, 1),
+        ([[], [0], [0], [1, 2]], [2], {}, 2),
+        ([[], [], [0], [1], [0, 3], [1, 2]], [2, 3], {}, 2),
+        ([[], [0], [1], [2], [3]], [1, 3], {}, 3),
+        ([[], [0], [1]], [], {"cuts": [0]}, 2),
+        ([[], [0], [1]], [], {"starters": [1, 2]}, 3),
+    ],
+    ids=["none", "chain", "dead end", "detour", "crossed", "alternating", "cut", "starters"],
+)
+def test_fewest_and_the_lower_bound_give_the_known_count(parents, on_cpu, constraints, count):
+    """The two share their stages, so their agreeing with each other shows little."""
+    dag = make_dag(parents, **constraints)
+    marked = np.array([node not in on_cpu for node in range(len(parents))])
+    assert (fewest(dag, marked).engines, len(lower_bound(dag, marked))) == (count, count)
+
+
 def test_the_lower_bound_is_reached_and_its_witnesses_lie_on_one_path():
     for dag, marked in cases(200, 60, constrained=True):
         witnesses = lower_bound(dag, marked)

@@ -75,13 +75,27 @@ def test_on_the_simulated_gpu_bench_runs_a_plain_engine_and_sees_providers_fall_
 
 
 def test_a_measured_profile_has_every_gpu_figure(live_gpu, monkeypatch):
-    for name, size in (("_GPU_SIDE", 64), ("_CPU_SIDE", 64), ("_ELEMENTS", 4096)):
+    """Each case runs, but simulated times mean nothing, so known ones take their place."""
+    for name, size in (("_GPU_SIDE", 100), ("_CPU_SIDE", 64), ("_ELEMENTS", 4000)):
         monkeypatch.setattr(calibration, name, size)
+    microseconds = {
+        (1,): {"upload": 6, "tensorrt": 20, "download": 10},
+        (100, 100): {"upload": 9, "tensorrt": 24, "download": 13},
+        (4000,): {"upload": 7, "tensorrt": 20.5, "download": 11},
+    }
+
+    def on_gpu(case, index, real=calibration._on_gpu):
+        measured, known = real(case, index), microseconds[case.feed["x"].shape]
+        assert all(measured[kind] > 0 for kind in known)
+        return {kind: time / 1e6 for kind, time in known.items()}
+
+    monkeypatch.setattr(calibration, "_on_gpu", on_gpu)
     profile = calibration.measure_profile(0)
-    assert (
-        min(
-            profile[name]
-            for name in ("gpu_gflops", "gpu_gbytes_per_s", "copy_gbytes_per_s", "launch_us")
-        )
-        > 0
-    )
+    expected = {
+        "gpu_gflops": 500,  # 2,000,000 FLOPs in 4 us beyond a launch
+        "gpu_gbytes_per_s": 64,  # 32,000 bytes in 0.5 us
+        "copy_gbytes_per_s": 16,  # 32,000 bytes in 2 us
+        "copy_us": 8,
+        "launch_us": 20,
+    }
+    assert {name: profile[name] for name in expected} == pytest.approx(expected)

@@ -291,9 +291,8 @@ QUANTISABLE = {
 
 
 @pytest.mark.parametrize("op", QUANTISABLE)
-@pytest.mark.parametrize(
-    ("per_channel", "kind"), [(False, QuantType.QUInt8), (True, QuantType.QUInt8)]
-)
+@pytest.mark.parametrize("per_channel", BOTH)
+@pytest.mark.parametrize("kind", [QuantType.QUInt8, QuantType.QInt8])
 def test_dequantizing_restores_the_float_operator_and_reports_the_change(
     build, tmp_path, op, per_channel, kind
 ):

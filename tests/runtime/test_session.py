@@ -134,10 +134,14 @@ def test_a_new_process_loads_and_runs_without_the_parser_the_builder_or_the_plan
         from tests.support.simulator.machine import simulated
         with simulated(sys.argv[1]), partitioner.InferenceSession(sys.argv[1], "cuda") as session:
             assert not {"Builder", "OnnxParser"} & set(dir(sys.modules["tensorrt_rtx"]))
+            session.warm_up()
             print(session.run(None, {"x": numpy.ones((1, 1, 5, 5), "f")})[0].item())
         assert not {"onnx_ir", "scipy", "partitioner.engines.pool"} & set(sys.modules)
+        print(*sys.modules)
     """
-    assert (
-        subprocess.check_output([sys.executable, "-c", code, bundle], cwd=ROOT, text=True)
-        == "-81.0\n"
-    )
+    output = subprocess.check_output([sys.executable, "-c", code, bundle], cwd=ROOT, text=True)
+    result, modules = output.splitlines()
+    assert result == "-81.0"
+    folders = "planning shapes model ops graph building build".split()
+    planner = tuple(f"partitioner.{folder}." for folder in folders)
+    assert [name for name in modules.split() if f"{name}.".startswith(planner)] == []

@@ -18,7 +18,7 @@ from partitioner.cli.main import run
 from partitioner.engines import pool
 from partitioner.kernels.device import gpu_info
 from tests.support.bundles import NEW, OLD, OPTIONS
-from tests.support.models import THREE_ENGINES, f32, model, noise
+from tests.support.models import THREE_ENGINES, f32, has_operator, model, noise
 from tests.support.runtime_cases import CHAIN
 from tests.support.simulator.machine import simulated
 
@@ -58,9 +58,7 @@ def build(tmp_path):
     def build_bundle(proto, **options):
         bundle = tmp_path / f"model{next(numbers)}.bundle"
         options = {"strategy": "fewest", "tf32": False, **options}
-        if not isinstance(proto, os.PathLike) and 'op_type: "Neg"' in "".join(
-            map(str, proto.graph.node)
-        ):
+        if not isinstance(proto, os.PathLike) and has_operator(proto.graph, "Neg"):
             options.setdefault("exclude_op", "Neg")
         return bundle, partitioner.build(proto, bundle, **options)
 

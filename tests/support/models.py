@@ -27,6 +27,14 @@ def model(text, opset=17, **weights):
     return proto
 
 
+def has_operator(graph, op):
+    """Bodies count, and functions do not."""
+    return any(
+        node.op_type == op or any(has_operator(a.g, op) for a in node.attribute if a.HasField("g"))
+        for node in graph.node
+    )
+
+
 def f32(values):
     return np.array(values, np.float32)
 
