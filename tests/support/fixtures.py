@@ -33,6 +33,8 @@ def missing_gpu():
 
 
 def pytest_runtest_setup(item):
+    if "no_gpu" in item.fixturenames:
+        missing_gpu()  # asked now, before a fixture puts the simulated GPU in the driver's place
     if item.get_closest_marker("gpu") and missing_gpu():
         pytest.skip(f"needs a GPU: {missing_gpu()}")
 
