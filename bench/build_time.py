@@ -17,10 +17,10 @@ import psutil
 
 import partitioner
 from bench.corpus_models import NAMES, SHAPES
-from partitioner.build.rebuild import remake
-from partitioner.build.service import Service
+from partitioner.building.pool import BuildPool
+from partitioner.building.rebuild import build_engines
 from partitioner.bundle.reader import Bundle
-from partitioner.planning.options import Options
+from partitioner.options import Options
 from tests.support.models import assert_same, model, noise, reference
 
 WHOLE = ["alexnet_light", "distilgpt2", "minilm", "resnet18"]
@@ -74,8 +74,8 @@ def cold(name, folder, scratch):
         )[0]
         what, limit = "plain TensorRT", 1.5 * basis + 3
     else:
-        with Service(Options(no_cache=True, jobs=1), scratch) as service:
-            outcomes = remake(Bundle(scratch / "bundle"), service).values()
+        with BuildPool(Options(no_cache=True, jobs=1), scratch) as pool:
+            outcomes = build_engines(Bundle(scratch / "bundle"), pool).values()
         basis = sum({outcome.engine: outcome.reply.seconds for outcome in outcomes}.values())
         what, limit = "its engines", 4 * basis + 10
     print(

@@ -13,13 +13,12 @@ from pathlib import Path
 
 import partitioner
 from partitioner.bundle.format import all_blocks
-from partitioner.compare import FLOAT32, allowing_for, worst
-from partitioner.engines.cpu import Settings
+from partitioner.engines.onnx_runtime import OrtConfig
 from partitioner.measure.references import Reference
 from partitioner.measure.verify import verify
-from partitioner.model.feeds import read_feed
-from partitioner.planning.ranges import InputRange
-from partitioner.planning.shapes.synthesis import MAX, MIN, OPT, synthesise
+from partitioner.tensors.compare import FLOAT32, allowing_for, worst
+from partitioner.tensors.feeds import read_feed
+from partitioner.tensors.synthesis import MAX, MIN, OPT, synthesise
 from tests.support.simulator.machine import simulated
 
 SHAPES = Path(__file__).parent / "corpus" / "shapes"
@@ -31,11 +30,8 @@ def options_for(folder, name):
 
 
 def feeds_for(plan, sample):
-    ranges = {
-        name: InputRange(span, [None] * len(span[0])) for name, span in plan.input_ranges.items()
-    }
     feeds = [
-        synthesise(plan.signature, ranges, [read_feed(sample, plan.signature)], at)
+        synthesise(plan.signature, plan.input_ranges, [read_feed(sample, plan.signature)], at)
         for at in (MIN, OPT, MAX)
     ]
     return list({id(feed): feed for feed in feeds}.values())
@@ -65,7 +61,7 @@ def check(folder, name, bundle, plan):
 
 
 def against_model(session, model, feed):
-    reference, found = Reference(model, feed, Settings()), []
+    reference, found = Reference(model, feed, OrtConfig()), []
     for port, actual in zip(session.get_outputs(), session.run(None, feed), strict=True):
         expected = reference.results[port.name]
         noise = ((other[port.name], expected, cause) for other, cause in reference.variants())

@@ -12,20 +12,24 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from bench.corpus_models import NAMES, options_for
-from partitioner.build.describe import describe
-from partitioner.build.job import prepare
-from partitioner.build.service import Service
+from partitioner.building.describe import describe
+from partitioner.building.pipeline import run_stages
+from partitioner.building.pool import BuildPool
 from partitioner.collector import collector_paused
 from partitioner.detector.latency import Costs
 from partitioner.detector.stages import fewest, lower_bound
 from partitioner.detector.strategies import group
-from partitioner.planning.options import CHOICES, Options
+from partitioner.notes import Warner
+from partitioner.options import DECLARED, Options
+from partitioner.planning.place import place
+from partitioner.planning.support import Overrides
 from tests.support import graphs
 from tests.support.models import model, nested_ifs
 
@@ -167,15 +171,17 @@ def corpus(folder):
         with (
             collector_paused(),
             tempfile.TemporaryDirectory() as scratch,
-            Service(options, Path(scratch)) as service,
+            BuildPool(options, Path(scratch)) as pool,
         ):
-            job = prepare(folder / f"{name}.onnx", options, service)
-            job.planner()  # the verdicts are shared, and are not part of the time
-            for strategy in CHOICES["strategy"]:
-                seconds, partition = best_of(
-                    1, replace(job.planner, options=replace(options, strategy=strategy))
-                )
-                s = describe(job, partition, None).summary
+            # This asks TensorRT about every node, which is not part of the time.
+            model = folder / f"{name}.onnx"
+            support, costs, _, plan = run_stages(model, options, pool, Warner(), dry=True)
+            for strategy in DECLARED["strategy"].choices:
+                chosen = replace(options, strategy=strategy)
+                seconds, layout = best_of(1, partial(place, support, costs, chosen, Overrides()))
+                s = describe(
+                    support, costs, layout, None, plan.settings, plan.toolchain, []
+                ).summary
                 print(
                     f"| {name} | {strategy} | {s.engines} | {s.engine_lower_bound} | {s.transfer_bytes / 1024:,.0f} "
                     f"| {s.boundary_bytes / 1024:,.0f} | {s.gpu_flop_share:.1%} | {s.predicted_latency_us / 1e3:.2f} | {seconds:.2f} |"
@@ -184,8 +190,10 @@ def corpus(folder):
                 f"| {name} | CPU only | | | | | | {s.predicted_cpu_latency_us / 1e3:.2f} | |",
                 flush=True,
             )
-            scope = job.planner.scope(job.model.graph)
-            marked = np.array([job.planner.marker(node) is None for node in scope.nodes])
+            scope, _ = costs.priced(support.facts.model.graph)
+            marked = np.array(
+                [support.rejection(node, Overrides()) is None for node in scope.nodes]
+            )
             rivals += [(name, scope.dag, marked)] * (not marked.all() and len(marked) > 500)
     print(
         "\n| Model | Nodes | `fewest` | Engines | torch.fx | Engines | Ratio |\n" + "|---" * 7 + "|"

@@ -2,14 +2,14 @@
 
 import functools
 
-from partitioner.build import service
-from partitioner.engines.pool import Pool
+from partitioner.building import pool
+from partitioner.engines.pool import WorkerPool
 
 
-class _LastingPool(Pool):
+class _LastingPool(WorkerPool):
     def close(self):
         """Its workers end with this process."""
 
 
 def share_workers():
-    service.Pool = functools.cache(lambda setup, jobs, seconds: _LastingPool(setup, 1, seconds))
+    pool.WorkerPool = functools.cache(lambda setup, jobs, seconds: _LastingPool(setup, 1, seconds))

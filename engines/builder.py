@@ -21,6 +21,7 @@ TYPE_NAMES = {
     "INT64": "int64",
     "BOOL": "bool",
 }
+_PASSING_TROUBLE = re.compile(r"(?i)out ?of ?memory|bad_alloc|cuda ?error|insufficient")
 
 
 class Refused(Exception):
@@ -50,10 +51,9 @@ class Builder:
             _compare(request, inputs, [network.get_output(i) for i in range(network.num_outputs)])
             shape_inputs = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
             capturable = request.build and self._build(request, network, inputs, target)
-        except _Raised as error:
-            return Reply(str(error), transient=True)
         except Refused as refusal:
-            return Reply(str(refusal), refusal.node, seconds=time.perf_counter() - started)
+            passing = isinstance(refusal, _Raised) or bool(_PASSING_TROUBLE.search(str(refusal)))
+            return Reply(str(refusal), refusal.node, transient=passing)
         return Reply("", -1, shape_inputs, capturable, seconds=time.perf_counter() - started)
 
     def parse(self, request: Request, folder: Path) -> tuple[Any, Any]:

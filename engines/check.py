@@ -16,28 +16,16 @@ from typing import Any
 import numpy as np
 import onnx
 
-from partitioner.compare import EXACT, FLOAT16, FLOAT32, Tolerance, allowing_for, compare
 from partitioner.engines.builder import Builder, Refused
-from partitioner.engines.cpu import OrtError
 from partitioner.engines.network.evaluate import Evaluator
 from partitioner.engines.network.graph import Array, RunFailure, Unevaluable
 from partitioner.engines.network.read import read_network
-from partitioner.engines.request import Departure, Finding, Request
-from partitioner.engines.twin import Twin, has_body, reads, within
+from partitioner.engines.onnx_runtime import OrtError
+from partitioner.engines.request import Departure, Finding, Inexact, Request
+from partitioner.engines.twin import Twin, has_body, reads
+from partitioner.protos import nodes_under
+from partitioner.tensors.compare import EXACT, FLOAT16, FLOAT32, Tolerance, allowing_for, compare
 
-# These add terms that may cancel, so their error is judged by how far rounding moves them.
-SUMS = frozenset(
-    """Attention AveragePool BatchNormalization Conv ConvTranspose CumSum Einsum GRU Gemm
-    GlobalAveragePool GridSample GroupNormalization If InstanceNormalization LSTM
-    LayerNormalization Loop MatMul Mean MeanVarianceNormalization RNN ReduceLogSum ReduceLogSumExp
-    ReduceMean ReduceSum Resize RotaryEmbedding STFT Scan Sum Upsample""".split()
-)
-# ONNX Runtime computes these to a few roundings of 1, however small the result is.
-_APPROXIMATED = frozenset(
-    """BlackmanWindow Celu Cos Elu Erf GRU Gelu HammingWindow HannWindow HardSigmoid HardSwish LSTM
-    Mish RNN Selu Sigmoid Sin Softplus Swish Tanh""".split()
-)
-_RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
 _NOISE_TRIALS = 4
 _JUMP = 0.02  # more than this is another branch or trip count, not noise
 
@@ -47,7 +35,7 @@ def evaluator_of(builder: Builder, request: Request, folder: Path) -> Evaluator:
         network, parser = builder.parse(request, folder)
     except Refused as refusal:
         raise Unevaluable(f"TensorRT does not parse it: {refusal}") from refusal
-    weights = Twin(request.model, folder).constant
+    weights = Twin(request.model, folder, {}).constant
     return Evaluator(read_network(builder.trt, network, parser, weights))
 
 
@@ -65,9 +53,8 @@ def examine(
         return Finding(unchecked=str(error))
 
 
-def magnifies_rounding(op: str, *, half: bool) -> bool:
-    """A quotient in float16 can be rounded onto a tie, and then be quantised one step away."""
-    return op in SUMS or (half and op == "QuantizeLinear")
+def magnifies_rounding(inexact: Inexact, *, half: bool) -> bool:
+    return Inexact.SUMS in inexact or (half and Inexact.QUANTISES in inexact)
 
 
 def jittered(array: Array, random: np.random.Generator, *, half: bool) -> Array:
@@ -79,10 +66,9 @@ def jittered(array: Array, random: np.random.Generator, *, half: bool) -> Array:
         return np.asarray(array * factor, array.dtype)
 
 
-def node_tolerance(op: str, *, half: bool) -> Tolerance:
-    """A recurrence rounds its gates, which lie near 1, at every step."""
-    one_rounding = 2.0**-24 if op in _APPROXIMATED else 0
-    atol = 2 * 2.0**-11 if half and op in _RECURRENT else 16 * one_rounding
+def node_tolerance(inexact: Inexact, *, half: bool) -> Tolerance:
+    one_rounding = 2.0**-24 if Inexact.APPROXIMATED in inexact else 0
+    atol = 2 * 2.0**-11 if half and Inexact.RECURRENT in inexact else 16 * one_rounding
     return Tolerance((FLOAT16 if half else FLOAT32).rtol, atol)
 
 
@@ -183,7 +169,7 @@ class _Walk:
         expected: dict[str, Array],
     ) -> str:
         half = any(array.dtype == np.float16 for array in (*operands.values(), *actual.values()))
-        allowed = node_tolerance(node.op_type, half=half or _casts_to_half(node))
+        allowed = node_tolerance(self.twin.inexact(node), half=half or _casts_to_half(node))
         for name, array in actual.items():
             noise = self._noise(node, operands, name, expected[name], allowed)
             found = allowing_for(noise, array, expected[name], allowed)
@@ -208,9 +194,9 @@ class _Walk:
         """The node's result again, with each float operand moved by a few roundings."""
         random = np.random.default_rng(0)
         half = allowed.rtol > FLOAT32.rtol
-        if not magnifies_rounding(node.op_type, half=half):
+        if not magnifies_rounding(inexact := self.twin.inexact(node), half=half):
             return
-        data = node.input[:1] if node.op_type in ("Resize", "Upsample") else operands
+        data = node.input[:1] if Inexact.RESAMPLES in inexact else operands
         for _ in range(_NOISE_TRIALS):
             moved = operands | {own: jittered(operands[own], random, half=half) for own in data}
             try:
@@ -251,6 +237,6 @@ def _casts_to_half(node: onnx.NodeProto) -> bool:
     """Whether a body of the node computes in float16."""
     return any(
         inner.op_type == "Cast" and found.name == "to" and found.i == onnx.TensorProto.FLOAT16
-        for inner in within(node)
+        for inner in nodes_under([node])
         for found in inner.attribute
     )

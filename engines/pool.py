@@ -27,7 +27,7 @@ _BASE_BYTES = 400 << 20
 _COPIES_OF_WEIGHTS = 4  # what a build holds at its peak
 
 
-class Pool:
+class WorkerPool:
     """May be called from many threads; each call has a process to itself."""
 
     def __init__(self, setup: Setup, jobs: int, seconds: float) -> None:

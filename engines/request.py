@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from enum import IntFlag, auto
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-Range = tuple[list[int], list[int], list[int]]  # min, opt, max
+from partitioner.tensors.ranges import Range
 
 
 def input_name(index: int) -> str:
@@ -28,7 +29,20 @@ class Expected(msgspec.Struct, frozen=True):
     shape: list[int | None] | None  # at the opt shapes; None where that is not certain
 
 
-class Request(msgspec.Struct, frozen=True):
+class BuilderConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """The builder's settings. Every request carries them, and a plan keeps them for `rebuild`."""
+
+    tf32: bool = True
+    strict_nans: bool = False  # the builder may not simplify `x - x` or `0 * x`
+
+
+def builder_fields(source: object) -> dict[str, Any]:
+    """The source's attributes that `BuilderConfig` has too."""
+    names = (name for name in BuilderConfig.__struct_fields__ if hasattr(source, name))
+    return {name: getattr(source, name) for name in names}
+
+
+class Request(BuilderConfig, frozen=True):
     """Everything that decides the engine. The model names its large weights by their contents."""
 
     model: bytes
@@ -36,8 +50,6 @@ class Request(msgspec.Struct, frozen=True):
     values: dict[str, Range]  # for the inputs that may turn out to be shape tensors
     outputs: list[Expected]
     build: bool  # False only parses
-    tf32: bool = True
-    strict_nans: bool = False  # the builder may not simplify `x - x` or `0 * x`
 
 
 class Reply(msgspec.Struct, frozen=True):
@@ -45,7 +57,7 @@ class Reply(msgspec.Struct, frozen=True):
     node: int = -1  # the index in the graph of the node that the parser blames
     shape_inputs: list[str] = []
     capturable: bool = False  # it allocates nothing while it runs, so a CUDA graph can hold it
-    transient: bool = False  # a crash or a timeout, which must not be remembered
+    transient: bool = False  # it may not happen again, so it must not be remembered
     seconds: float = 0
 
 
@@ -62,6 +74,18 @@ class Packed(msgspec.Struct, frozen=True):
 
     def array(self) -> NDArray[Any]:
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+
+class Inexact(IntFlag):
+    """Why two right results of an operator can differ by more than one rounding."""
+
+    NO = 0
+    SUMS = auto()  # its terms may cancel, so its error is judged by how far rounding moves them
+    TF32 = auto()  # TensorRT may round its operands to TF32
+    APPROXIMATED = auto()  # ONNX Runtime is right to a few roundings of 1, however small the result
+    RECURRENT = auto()  # it rounds its gates, which lie near 1, at every step
+    QUANTISES = auto()  # in float16, a quotient can be rounded onto a tie
+    RESAMPLES = auto()  # only its first operand is data; the others decide positions
 
 
 class Departure(msgspec.Struct, frozen=True):

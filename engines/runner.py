@@ -7,6 +7,7 @@ order: contexts, configurations, cache, engine, runtime.
 
 from __future__ import annotations
 
+import math
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -226,13 +227,29 @@ class Context:
         self._addresses: dict[str, int] = {}
         self._allocators: dict[str, Any] = {}
 
-    def configure(
+    def bind(
+        self,
+        shapes: Sequence[Shape],
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        item_sizes: Sequence[int],
+        scratch: Buffer,
+    ) -> list[Shape | None]:
+        """Set the inputs, and grow `outputs` and `scratch` to fit. Returns the output shapes.
+
+        A shape is None where data decides it; TensorRT grows that buffer as it runs. The values of
+        inputs on the host must be in place, since shapes are computed from them.
+        """
+        found, scratch_bytes = self._set_inputs(shapes, [buffer.address for buffer in inputs])
+        for buffer, shape, item_size in zip(outputs, found, item_sizes, strict=True):
+            buffer.reserve(buffer.size if shape is None else math.prod(shape) * item_size)
+        scratch.reserve(scratch_bytes)
+        self._set_outputs(outputs, [shape is None for shape in found], scratch)
+        return found
+
+    def _set_inputs(
         self, shapes: Sequence[Shape], addresses: Sequence[int]
     ) -> tuple[list[Shape | None], int]:
-        """Set the inputs. Returns the output shapes (None where data decides) and scratch size.
-
-        The values of inputs on the host must be in place, since shapes are computed from them.
-        """
         engine = self._engine
         self._loader.errors.take()  # those of earlier work
         for name, shape in zip(engine.inputs, shapes, strict=True):
@@ -243,18 +260,17 @@ class Context:
                 self._shapes[name] = shape
         for name in engine.on_host:  # binding again is what tells TensorRT of new values
             self._addresses.pop(name, None)
-        self._bind(engine.inputs, addresses)
+        self._set_addresses(engine.inputs, addresses)
         # Inferring shapes writes these outputs, and their buffers may be too small by now, or gone.
-        self._bind(engine.host_outputs, [0] * len(engine.host_outputs))
+        self._set_addresses(engine.host_outputs, [0] * len(engine.host_outputs))
         self._infer_shapes()
         found = [tuple(self._context.get_tensor_shape(name)) for name in engine.outputs]
         scratch = self._context.update_device_memory_size_for_shapes()
         return [None if -1 in shape else shape for shape in found], scratch
 
-    def place(self, outputs: Sequence[Buffer], by_data: Sequence[bool], scratch: Buffer) -> None:
-        """TensorRT will grow the buffers of the outputs that are `by_data` as it runs."""
+    def _set_outputs(self, outputs: Sequence[Buffer], by_data: list[bool], scratch: Buffer) -> None:
         names = self._engine.outputs
-        self._bind(names, [buffer.address for buffer in outputs])
+        self._set_addresses(names, [buffer.address for buffer in outputs])
         for name, buffer, grows in zip(names, outputs, by_data, strict=True):
             if grows and name not in self._allocators:
                 self._allocators[name] = _allocator_type(self._loader.trt)(buffer)
@@ -303,7 +319,7 @@ class Context:
         if missing:
             raise EngineFailure(f"TensorRT lacks the shapes of {missing}; {_AVOID}")
 
-    def _bind(self, names: Sequence[str], addresses: Sequence[int]) -> None:
+    def _set_addresses(self, names: Sequence[str], addresses: Sequence[int]) -> None:
         for name, address in zip(names, addresses, strict=True):
             if self._addresses.get(name) != address:
                 if not self._context.set_tensor_address(name, address):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -94,34 +93,22 @@ class SingleEngine:
                 self._key = [*key, self._memory.epoch]
             self._context.enqueue(stream)
             results = []
-            for index, (name, dtype, shape) in enumerate(
-                zip(engine.outputs, self._types, self._shapes, strict=True)
-            ):
-                results.append(
-                    self._pinned[name].view(
-                        self._context.reported_shape(index) if shape is None else shape, dtype
-                    )
-                )
-                if name not in engine.on_host and results[-1].size:
-                    device.download(
-                        self._pinned[name].address,
-                        self._bound[name].address,
-                        results[-1].nbytes,
-                        stream,
-                    )
+            for index, name in enumerate(engine.outputs):
+                if (shape := self._shapes[index]) is None:
+                    shape = self._context.reported_shape(index)
+                pinned, bound = self._pinned[name], self._bound[name]
+                results.append(result := pinned.view(shape, self._types[index]))
+                if name not in engine.on_host and result.size:
+                    device.download(pinned.address, bound.address, result.nbytes, stream)
             self._memory.synchronize()
         return [result.copy() for result in results]
 
     def _prepare(self, inputs: Sequence[NDArray[Any]]) -> None:
         self._key, engine = None, self._engine
-        addresses = [self._bound[name].address for name in engine.inputs]
-        self._shapes, scratch = self._context.configure(
-            [array.shape for array in inputs], addresses
-        )
-        outputs = [self._bound[name] for name in engine.outputs]
-        for buffer, dtype, shape in zip(outputs, self._types, self._shapes, strict=True):
-            buffer.reserve(0 if shape is None else math.prod(shape) * dtype.itemsize)
-        self._memory.scratch.reserve(scratch)
-        self._context.place(
-            outputs, [shape is None for shape in self._shapes], self._memory.scratch
+        self._shapes = self._context.bind(
+            [array.shape for array in inputs],
+            [self._bound[name] for name in engine.inputs],
+            [self._bound[name] for name in engine.outputs],
+            [dtype.itemsize for dtype in self._types],
+            self._memory.scratch,
         )

@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from partitioner.engines.cpu import OrtModel, Settings
 from partitioner.engines.network.graph import Array
+from partitioner.engines.onnx_runtime import OrtConfig, OrtModel
+from partitioner.engines.request import Inexact
+from partitioner.protos import nodes_under
 
 _ENDLESS_SECONDS = 10  # a Loop need not end on generated inputs
 
 
 class Twin:
-    def __init__(self, model: bytes, folder: Path, custom_ops: tuple[str, ...] = ()) -> None:
-        self._bytes, self.folder = model, folder
-        self._whole = Settings(custom_ops, optimise=False)
-        self._part = Settings(custom_ops, optimise=False, threads=1)  # many exist at once
+    def __init__(
+        self,
+        model: bytes,
+        folder: Path,
+        inexact_ops: Mapping[str, Inexact],
+        custom_ops: tuple[str, ...] = (),
+    ) -> None:
+        self._bytes, self.folder, self._inexact_ops = model, folder, inexact_ops
+        self._whole = OrtConfig(custom_ops, optimise=False)
+        self._part = OrtConfig(custom_ops, optimise=False, threads=1)  # many exist at once
         self._sessions: dict[bytes, OrtModel] = {}
 
     @cached_property
@@ -29,6 +37,9 @@ class Twin:
     @cached_property
     def constants(self) -> dict[str, onnx.TensorProto]:
         return {tensor.name: tensor for tensor in self.proto.graph.initializer}
+
+    def inexact(self, node: onnx.NodeProto) -> Inexact:
+        return self._inexact_ops.get(node.op_type, Inexact.NO)
 
     def constant(self, name: str) -> Array:
         """Read anew each time, so that the weights are never all held."""
@@ -40,7 +51,7 @@ class Twin:
     def run(self, inputs: Sequence[Array], *, may_hang: bool) -> list[Array]:
         graph, session = self.proto.graph, OrtModel(self._bytes, self._whole, self.folder)
         feed = {port.name: array for port, array in zip(graph.input, inputs, strict=True)}
-        if may_hang and any(inner.op_type == "Loop" for n in graph.node for inner in within(n)):
+        if may_hang and any(node.op_type == "Loop" for node in nodes_under(graph.node)):
             return session.run_within(feed, _ENDLESS_SECONDS)
         return session.run(feed)
 
@@ -85,14 +96,8 @@ def has_body(node: onnx.NodeProto) -> bool:
     return any(found.HasField("g") for found in node.attribute)
 
 
-def within(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    """The node, and those in its bodies."""
-    yield node
-    for found in node.attribute:
-        for inner in found.g.node:
-            yield from within(inner)
-
-
 def reads(node: onnx.NodeProto) -> list[str]:
     """Names from inside its bodies are among them; names are unique across scopes."""
-    return list(dict.fromkeys(name for inner in within(node) for name in inner.input if name))
+    return list(
+        dict.fromkeys(name for inner in nodes_under([node]) for name in inner.input if name)
+    )

@@ -17,7 +17,7 @@ import msgspec
 from partitioner.engines import flavour
 from partitioner.engines.builder import Builder
 from partitioner.engines.network.graph import Rounding, RunFailure, Unevaluable
-from partitioner.engines.request import Finding, Packed, Reply, Request
+from partitioner.engines.request import Finding, Inexact, Packed, Reply, Request
 from partitioner.errors import DeviceError, PartitionerError
 from partitioner.kernels.device import gpu_info
 
@@ -41,6 +41,7 @@ class Check(_Job, frozen=True):
 
     inputs: list[Packed]
     generated: bool
+    inexact_ops: dict[str, Inexact]
     custom_ops: tuple[str, ...]  # the twin of a plugin needs them
 
 
@@ -122,7 +123,7 @@ def _answer(builder: Builder, job: Job) -> Answer:
 
     inputs = [packed.array() for packed in job.inputs]
     if isinstance(job, Check):
-        twin = Twin(job.request.model, folder, job.custom_ops)
+        twin = Twin(job.request.model, folder, job.inexact_ops, job.custom_ops)
         return Answer(finding=check.examine(builder, job.request, twin, inputs, job.generated))
     try:
         outputs = check.evaluator_of(builder, job.request, folder).run(inputs, job.rounding)

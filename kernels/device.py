@@ -7,6 +7,7 @@ import importlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Protocol
 
 import numpy as np
@@ -124,19 +125,20 @@ def releasing(device: Device) -> Iterator[None]:
 
 
 def open_device(index: int, backend: str = "cuda-bindings") -> Device:
-    if backend not in BACKENDS:
-        raise OptionError(f"backend is {backend!r}; choose from {', '.join(BACKENDS)}")
-    try:
-        module = importlib.import_module(BACKENDS[backend])
-    except ImportError as error:
-        raise DeviceError(f"{backend} cannot be imported ({error})") from error
-    return module.open_device(index)  # type: ignore[no-any-return]
+    device: Device = _backend(backend).open_device(index)
+    return device
 
 
 def gpu_info(index: int) -> GpuInfo:
     """Without creating a context."""
+    info: GpuInfo = _backend("cuda-bindings").describe(index)
+    return info
+
+
+def _backend(name: str) -> ModuleType:
+    if name not in BACKENDS:
+        raise OptionError(f"backend is {name!r}; choose from {', '.join(BACKENDS)}")
     try:
-        from partitioner.kernels.on_bindings import describe
+        return importlib.import_module(BACKENDS[name])
     except ImportError as error:
-        raise DeviceError(f"cuda-bindings cannot be imported ({error})") from error
-    return describe(index)
+        raise DeviceError(f"{name} cannot be imported ({error})") from error

@@ -24,11 +24,11 @@ _NONZERO_ELEMENTS = {"bool": 0, "uint8": 0, "float32": 1, "int32": 2, "int64": 3
 _NMS_MARK_BYTES = 256 << 20
 
 
-class Declined(Exception):
+class NotCovered(Exception):
     """The kernel does not take these shapes, so the twin must run."""
 
 
-class Tensor(Protocol):
+class DeviceTensor(Protocol):
     buffer: Buffer
     shape: Shape
     dtype: np.dtype[Any]
@@ -41,7 +41,7 @@ class Operator:
         self._kernels, self._memory = kernels, memory
         self._total = memory.buffer(pinned=True)
 
-    def __call__(self, inputs: Sequence[Tensor], output: Buffer) -> Shape:
+    def enqueue(self, inputs: Sequence[DeviceTensor], output: Buffer) -> Shape:
         """Queue the work, growing `output` to fit. Returns the shape of the result."""
         raise NotImplementedError
 
@@ -64,11 +64,11 @@ class Operator:
 
 
 class NonZero(Operator):
-    def __call__(self, inputs: Sequence[Tensor], output: Buffer) -> Shape:
+    def enqueue(self, inputs: Sequence[DeviceTensor], output: Buffer) -> Shape:
         (x,) = inputs
         rank, size = len(x.shape), math.prod(x.shape)
         if not 1 <= rank <= 8:
-            raise Declined(f"the NonZero kernel does not take rank {rank}")
+            raise NotCovered(f"the NonZero kernel does not take rank {rank}")
         tiles = _blocks(size, _NONZERO_TILE)
         (counts,) = self._scratch(8 * (tiles + 1))
         data = pointer(x.buffer.address), i32(_NONZERO_ELEMENTS[x.dtype.name]), i64(size)
@@ -101,17 +101,17 @@ class NonMaxSuppression(Operator):
         super().__init__(kernels, memory)
         self._settings = settings
 
-    def __call__(self, inputs: Sequence[Tensor], output: Buffer) -> Shape:
+    def enqueue(self, inputs: Sequence[DeviceTensor], output: Buffer) -> Shape:
         (corners, scores), settings = inputs, self._settings
         if len(scores.shape) != 3 or corners.shape != (scores.shape[0], scores.shape[2], 4):
-            raise Declined(
+            raise NotCovered(
                 f"boxes of shape {list(corners.shape)} do not fit scores of shape "
                 f"{list(scores.shape)}"
             )
         batches, classes, boxes = scores.shape
         groups, words, tiles = batches * classes, _blocks(boxes, 64), _blocks(boxes, THREADS)
         if 8 * groups * boxes * words > _NMS_MARK_BYTES:
-            raise Declined(
+            raise NotCovered(
                 f"{groups} groups of {boxes} boxes are more than the NonMaxSuppression kernel takes"
             )
         if not groups * boxes * settings.limit:
@@ -187,7 +187,7 @@ class RoiAlign(Operator):
         if settings.batches is not None:
             memory.write(self._batches, np.array(settings.batches, i64))
 
-    def __call__(self, inputs: Sequence[Tensor], output: Buffer) -> Shape:
+    def enqueue(self, inputs: Sequence[DeviceTensor], output: Buffer) -> Shape:
         (features, regions, *given), settings = inputs, self._settings
         batches, count = (
             (given[0].buffer, given[0].shape)
@@ -200,7 +200,7 @@ class RoiAlign(Operator):
             or regions.shape != (*count, 4)
             or len(count) != 1
         ):
-            raise Declined(
+            raise NotCovered(
                 f"regions of shape {list(regions.shape)} do not fit the other inputs of RoiAlign"
             )
         shape = count[0], features.shape[1], settings.height, settings.width

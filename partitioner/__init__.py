@@ -34,21 +34,17 @@ __all__ = [
 _LAZY = {
     "InferenceSession": "partitioner.runtime.session",
     "Plan": "partitioner.bundle.format",
-    "build": "partitioner.build.pipeline",
-    "plan": "partitioner.build.pipeline",
-    "rebuild": "partitioner.build.rebuild",
+    "build": "partitioner.building.pipeline",
+    "plan": "partitioner.building.pipeline",
+    "rebuild": "partitioner.building.rebuild",
 }
 
 if TYPE_CHECKING:
-    from partitioner.build.pipeline import build, plan
-    from partitioner.build.rebuild import rebuild
+    from partitioner.building.pipeline import build, plan
+    from partitioner.building.rebuild import rebuild
     from partitioner.bundle.format import Plan
     from partitioner.runtime.session import InferenceSession
 else:
-    # Python binds a subpackage's name when it first imports it. Doing that now, and unbinding it,
-    # leaves `partitioner.build` free to be the function.
-    importlib.import_module("partitioner.build")
-    del globals()["build"]
 
     def __getattr__(name: str) -> Any:
         if name not in _LAZY:

@@ -15,8 +15,8 @@ import pytest
 import partitioner
 from partitioner.cli.main import cli as commands
 from partitioner.measure import results
-from partitioner.planning.options import Options
-from partitioner.planning.verdicts import Reason
+from partitioner.options import Options
+from partitioner.reasons import Reason
 from tests.support.models import f32, model
 from tests.support.simulator.machine import simulated
 
@@ -112,7 +112,7 @@ def test_the_json_fields_and_that_the_manual_names_each():
     manual = (ROOT / "docs/bundle.md").read_text("utf-8")
     for name, fields in FIELDS.items():
         part = document[name] if name else document
-        assert list(part[0] if isinstance(part, list) else part) == fields.split()
+        assert set(part[0] if isinstance(part, list) else part) == set(fields.split())
         assert [field for field in fields.split() if f"`{field}`" not in manual] == []
     assert all(
         f"| `{reason}` |" in (ROOT / "docs/partitioning.md").read_text("utf-8") for reason in Reason

@@ -18,7 +18,7 @@ from partitioner.engines.network.graph import (
     Unevaluable,
     demand,
 )
-from partitioner.engines.network.program import Program, Region, compile_network
+from partitioner.engines.network.program import Construct, Program, compile_network
 
 Values = dict[Tensor, Array]
 
@@ -122,21 +122,21 @@ class _Run:
             return result * (1 + step * self._random.uniform(-1, 1, np.shape(result)))
         return result
 
-    def _conditional(self, region: Region, values: Values) -> list[Array]:
-        for layer in region.layers("CONDITIONAL_INPUT"):
+    def _conditional(self, construct: Construct, values: Values) -> list[Array]:
+        for layer in construct.layers("CONDITIONAL_INPUT"):
             values[layer.outputs[0]] = values[layer.reads[0]]
-        condition = values[region.layers("CONDITION")[0].reads[0]]
-        return self.results(region.programs[0 if condition.item() else 1], values)
+        condition = values[construct.layers("CONDITION")[0].reads[0]]
+        return self.results(construct.programs[0 if condition.item() else 1], values)
 
-    def _loop(self, region: Region, values: Values) -> list[Array]:
-        test, body = region.programs
-        recurrences, iterators = region.layers("RECURRENCE"), region.layers("ITERATOR")
+    def _loop(self, construct: Construct, values: Values) -> list[Array]:
+        test, body = construct.programs
+        recurrences, iterators = construct.layers("RECURRENCE"), construct.layers("ITERATOR")
         rows: dict[Layer, list[Array]] = {
-            layer: [] for layer in region.exits if layer["kind"] != "LAST_VALUE"
+            layer: [] for layer in construct.exits if layer["kind"] != "LAST_VALUE"
         }
         counts = [
             values[layer.reads[0]].item()
-            for layer in region.layers("TRIP_LIMIT")
+            for layer in construct.layers("TRIP_LIMIT")
             if layer["kind"] == "COUNT"
         ]
         values.update((layer.outputs[0], values[layer.reads[0]]) for layer in recurrences)
@@ -158,20 +158,20 @@ class _Run:
             for own, result in zip(rows.values(), results, strict=True):
                 own.append(result)
         if rows and not all(rows.values()):
-            rows = dict(zip(rows, self._unwritten_rows(region, values, len(rows)), strict=True))
+            rows = dict(zip(rows, self._unwritten_rows(construct, values, len(rows)), strict=True))
         return [
             _stacked(layer, np.asarray(rows[layer]), values[layer.reads[1]].item())
             if layer in rows
             else values[layer.reads[0]]
-            for layer in region.exits
+            for layer in construct.exits
         ]
 
-    def _unwritten_rows(self, region: Region, values: Values, count: int) -> list[Any]:
+    def _unwritten_rows(self, construct: Construct, values: Values, count: int) -> list[Any]:
         """Stacks of no rows. Only running the body, here on zeros, shows the shape of a row."""
-        for layer in region.layers("ITERATOR"):
+        for layer in construct.layers("ITERATOR"):
             source = values[layer.reads[0]]
             values[layer.outputs[0]] = np.zeros_like(source.sum(layer["axis"]), source.dtype)
-        examples = self.results(region.programs[1], values)[-count:]
+        examples = self.results(construct.programs[1], values)[-count:]
         return [np.empty((0, *row.shape), row.dtype) for row in examples]
 
 

@@ -2,7 +2,7 @@
 
 Nothing in a network says which loop or conditional holds a layer. A layer is inside one if it
 depends on that one's entries (recurrences, iterators, conditional inputs) other than through its
-outputs, and it belongs to the smallest such region.
+outputs, and it belongs to the smallest such construct.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _EXITS = frozenset({"LOOP_OUTPUT", "CONDITIONAL_OUTPUT"})
 
 
 @dataclass(eq=False)
-class Region:
+class Construct:
     """A loop or a conditional, as one step of the program around it."""
 
     boundary: list[Layer]
@@ -47,74 +47,76 @@ class Region:
         return max(layer.position for layer in self.boundary)
 
 
-Step = Layer | Region
+Member = Layer | Construct
 
 
 @dataclass(frozen=True)
 class Program:
-    steps: list[tuple[Step, list[Tensor]]]  # each with the tensors that nothing reads after it
+    steps: list[tuple[Member, list[Tensor]]]  # each with the tensors that nothing reads after it
     results: list[Tensor]
 
 
 def compile_network(network: Network) -> Program:
-    regions = _regions(network)
-    home: dict[Layer, Region | None] = dict.fromkeys(network.layers)
-    for region in sorted(regions.values(), key=lambda region: -len(region.inside)):
-        home.update(dict.fromkeys(region.inside, region))
-    members: dict[Region | None, list[Step]] = defaultdict(list)
+    constructs = _constructs(network)
+    home: dict[Layer, Construct | None] = dict.fromkeys(network.layers)
+    for construct in sorted(constructs.values(), key=lambda construct: -len(construct.inside)):
+        home.update(dict.fromkeys(construct.inside, construct))
+    members: dict[Construct | None, list[Member]] = defaultdict(list)
     for layer in network.layers:
         if not layer.owner:
             members[home[layer]].append(layer)
-    for region in regions.values():
-        members[home[region.boundary[0]]].append(region)
-    for region in regions.values():
+    for construct in constructs.values():
+        members[home[construct.boundary[0]]].append(construct)
+    for construct in constructs.values():
         # An assertion in a conditional cannot be told to belong to one branch, so it is left out.
-        region.programs = [
-            _program(members[region], results, asserts=region.is_loop)
-            for results in _results(region)
+        construct.programs = [
+            _program(members[construct], results, asserts=construct.is_loop)
+            for results in _results(construct)
         ]
     return _program(members[None], network.outputs, asserts=True)
 
 
-def _regions(network: Network) -> dict[int, Region]:
-    regions: dict[int, Region] = defaultdict(lambda: Region([]))
+def _constructs(network: Network) -> dict[int, Construct]:
+    constructs: dict[int, Construct] = defaultdict(lambda: Construct([]))
     readers: dict[Tensor, list[Layer]] = defaultdict(list)
     for layer in network.layers:
         if layer.owner:
-            regions[layer.owner].boundary.append(layer)
+            constructs[layer.owner].boundary.append(layer)
         for tensor in layer.reads:
             readers[tensor].append(layer)
-    for owner, region in regions.items():
-        entries = [layer for layer in region.boundary if layer.kind in _ENTRIES]
+    for owner, construct in constructs.items():
+        entries = [layer for layer in construct.boundary if layer.kind in _ENTRIES]
         pending = list(entries)
         while pending:
             for reader in (r for tensor in pending.pop().outputs for r in readers[tensor]):
-                if reader.owner != owner and reader not in region.inside:
-                    found = regions[reader.owner].boundary if reader.owner else [reader]
-                    region.inside.update(found)
+                if reader.owner != owner and reader not in construct.inside:
+                    found = constructs[reader.owner].boundary if reader.owner else [reader]
+                    construct.inside.update(found)
                     pending += found
-        own = region.inside.union(entries)
-        read = (tensor for layer in (*region.boundary, *region.inside) for tensor in layer.reads)
-        region.reads = [tensor for tensor in dict.fromkeys(read) if tensor.writer not in own]
-    return regions
+        own = construct.inside.union(entries)
+        read = (
+            tensor for layer in (*construct.boundary, *construct.inside) for tensor in layer.reads
+        )
+        construct.reads = [tensor for tensor in dict.fromkeys(read) if tensor.writer not in own]
+    return constructs
 
 
-def _results(region: Region) -> list[list[Tensor]]:
-    """What each of the region's programs computes."""
-    if not region.is_loop:
-        return [[layer.reads[side] for layer in region.exits] for side in (0, 1)]
-    tests = [layer.reads[0] for layer in region.layers("TRIP_LIMIT") if layer["kind"] == "WHILE"]
-    carried = [layer.reads[1] for layer in region.layers("RECURRENCE")]
-    rows = [layer.reads[0] for layer in region.exits if layer["kind"] != "LAST_VALUE"]
+def _results(construct: Construct) -> list[list[Tensor]]:
+    """What each of the construct's programs computes."""
+    if not construct.is_loop:
+        return [[layer.reads[side] for layer in construct.exits] for side in (0, 1)]
+    tests = [layer.reads[0] for layer in construct.layers("TRIP_LIMIT") if layer["kind"] == "WHILE"]
+    carried = [layer.reads[1] for layer in construct.layers("RECURRENCE")]
+    rows = [layer.reads[0] for layer in construct.exits if layer["kind"] != "LAST_VALUE"]
     return [tests, [*carried, *rows]]
 
 
-def _program(members: Sequence[Step], results: list[Tensor], *, asserts: bool) -> Program:
+def _program(members: Sequence[Member], results: list[Tensor], *, asserts: bool) -> Program:
     writers = {tensor: step for step in members for tensor in step.outputs}
     pending = [writers[tensor] for tensor in results if tensor in writers]
     if asserts:
         pending += [s for s in members if isinstance(s, Layer) and s.kind == "ASSERTION"]
-    sources: dict[Step, set[Step]] = {}
+    sources: dict[Member, set[Member]] = {}
     while pending:
         if (step := pending.pop()) not in sources:
             sources[step] = {writers[tensor] for tensor in step.reads if tensor in writers}
@@ -130,9 +132,9 @@ def _program(members: Sequence[Step], results: list[Tensor], *, asserts: bool) -
     return Program([(step, expired[step]) for step in order], results)
 
 
-def _in_order(sources: dict[Step, set[Step]]) -> Iterable[Step]:
+def _in_order(sources: dict[Member, set[Member]]) -> Iterable[Member]:
     """As near to the parser's order as can be, which is the order of the model's nodes."""
-    readers: dict[Step, list[Step]] = defaultdict(list)
+    readers: dict[Member, list[Member]] = defaultdict(list)
     for step, own in sources.items():
         for source in own:
             readers[source].append(step)

@@ -18,7 +18,7 @@ from partitioner.engines.network.indexing import padded
 _COLUMN_ELEMENTS = 1 << 21  # a convolution unfolds this much of its input at a time
 
 
-class _Axis(NamedTuple):
+class _Window(NamedTuple):
     stride: int
     dilation: int
     extent: int  # of the dilated window
@@ -35,7 +35,7 @@ def _split(layer: Layer, total: int) -> tuple[int, int]:
     return before, total - before
 
 
-def _axes(layer: Layer, shape: Sequence[int], kernel: Sequence[int]) -> Iterator[_Axis]:
+def _axes(layer: Layer, shape: Sequence[int], kernel: Sequence[int]) -> Iterator[_Window]:
     dilations = layer.settings.get("dilation_nd") or [1] * len(kernel)
     for n, size in enumerate(shape[-len(kernel) :]):
         stride, extent = layer["stride_nd"][n], (kernel[n] - 1) * dilations[n] + 1
@@ -47,10 +47,10 @@ def _axes(layer: Layer, shape: Sequence[int], kernel: Sequence[int]) -> Iterator
         count = (-(-span // stride) if rounds_up else span // stride) + 1
         demand(count >= 0, layer, f"a window of {extent} does not fit a size of {size}")
         reach = (count - 1) * stride + extent - size - before
-        yield _Axis(stride, dilations[n], extent, before, after, count, reach)
+        yield _Window(stride, dilations[n], extent, before, after, count, reach)
 
 
-def _windows(x: Array, axes: Sequence[_Axis], fill: float) -> Array:
+def _windows(x: Array, axes: Sequence[_Window], fill: float) -> Array:
     """A view that has an axis for each window's position, and then each place in the window."""
     x = padded(x, [(axis.before, axis.reach) for axis in axes], fill)
     view: Any = sliding_window_view(x, [axis.extent for axis in axes], tuple(range(-len(axes), 0)))

@@ -21,7 +21,7 @@ from typing import IO
 import platformdirs
 
 from partitioner.errors import OptionError, PartitionerWarning
-from partitioner.planning.options import PathLike
+from partitioner.paths import PathLike
 
 FOLDER_VARIABLE, LIMIT_VARIABLE = "PARTITIONER_CACHE_DIR", "PARTITIONER_CACHE_MB"
 

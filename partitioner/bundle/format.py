@@ -7,11 +7,15 @@ from typing import Any, Literal
 
 import msgspec
 
+from partitioner.backends import BY_DEVICE, HOST_CONTROL, Backend, DeviceName
 from partitioner.engines.flavour import Toolchain
-from partitioner.engines.request import Range
-from partitioner.model.signature import Signature
+from partitioner.engines.request import BuilderConfig
+from partitioner.tensors.ranges import Range
+from partitioner.tensors.signature import Signature
 
 FORMAT = 1
+# Before blocks had `checked`, a note that began so stood for it.
+UNCHECKED_NOTE = "the engines' numbers were not checked"
 
 Checked = Literal["gpu", "network", "none"]
 
@@ -23,7 +27,7 @@ class Branch(msgspec.Struct):
 
 class Block(msgspec.Struct, kw_only=True):
     id: str
-    device: Literal["tensorrt", "cuda", "cpu"]
+    device: DeviceName
     nodes: list[str]
     inputs: list[str]
     outputs: list[str]
@@ -45,8 +49,21 @@ class Block(msgspec.Struct, kw_only=True):
     check_note: str = ""  # on which inputs, or why on none
 
     def __post_init__(self) -> None:
-        if self.device == "tensorrt" and self.checked is None:
+        if self.backend.has_engine and self.checked is None:
             self.checked, self.check_note = "none", "the release that built it made no such record"
+
+    @property
+    def backend(self) -> Backend:
+        return HOST_CONTROL if self.branches else BY_DEVICE[self.device]
+
+    @property
+    def deciding(self) -> list[str]:
+        """The inputs that the host reads in order to run it."""
+        return self.shape_inputs if self.condition is None else [self.condition]
+
+    @property
+    def regions(self) -> list[tuple[list[Block], list[str]]]:
+        return [(branch.blocks, branch.outputs) for branch in self.branches]
 
 
 class Fallback(msgspec.Struct):
@@ -56,7 +73,7 @@ class Fallback(msgspec.Struct):
     detail: str
 
 
-class Tensor(msgspec.Struct):
+class EdgeTensor(msgspec.Struct):
     type: str
     shape: list[int] | None  # at the opt shapes
     bytes: int
@@ -80,13 +97,11 @@ class Summary(msgspec.Struct, kw_only=True):
     predicted_cpu_latency_us: float
 
 
-class Settings(msgspec.Struct, kw_only=True):
+class Settings(BuilderConfig, frozen=True):
     strategy: str
     precision: str
     dequantize: bool
-    tf32: bool
     device_profile: str
-    strict_nans: bool = False  # the model tests for NaN or infinity
 
 
 class Plan(msgspec.Struct, kw_only=True):
@@ -99,7 +114,7 @@ class Plan(msgspec.Struct, kw_only=True):
     summary: Summary
     signature: Signature
     input_ranges: dict[str, Range]
-    tensors: dict[str, Tensor]  # every one on the edge of a block
+    tensors: dict[str, EdgeTensor]  # every one on the edge of a block
     origins: dict[str, str]  # the user's node behind each inlined or lowered one
     lower_bound_path: list[str]
     settings: Settings

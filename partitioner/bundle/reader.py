@@ -15,8 +15,8 @@ from google.protobuf.message import DecodeError
 from partitioner.bundle.format import FORMAT, Block, Plan, all_blocks
 from partitioner.bundle.wiring import wiring_problem
 from partitioner.errors import BundleError
-from partitioner.model.protos import tensors_in
-from partitioner.planning.options import PathLike, folder_path
+from partitioner.paths import PathLike, folder_path
+from partitioner.protos import external_locations
 
 PLAN, CHECKSUMS, MODELS, ENGINES = "plan.json", "SHA256SUMS", "models", "engines"
 
@@ -145,15 +145,6 @@ class Bundle:
 
 class _Header(msgspec.Struct):
     format: int
-
-
-def external_locations(model: onnx.ModelProto) -> list[str]:
-    return [
-        entry.value
-        for tensor in tensors_in(model)
-        for entry in tensor.external_data
-        if entry.key == "location"
-    ]
 
 
 def sha256(path: Path) -> str:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from partitioner.backends import BY_DEVICE
 from partitioner.bundle.format import Block, Plan, all_blocks
 from partitioner.engines.flavour import MODULES
-from partitioner.model.kinds import parse_type
+from partitioner.tensors.kinds import parse_type
 
 
 def wiring_problem(plan: Plan) -> str | None:
@@ -44,26 +45,25 @@ def _block_problem(plan: Plan, block: Block) -> str | None:
     edges = [*block.inputs, *block.outputs]
     if any(name not in plan.tensors for name in edges) or len(block.ops) != len(block.nodes):
         return "has a tensor or a node that the plan does not describe"
-    if block.branches:
+    backend = block.backend
+    if backend.has_regions:
         sizes = [len(branch.outputs) for branch in block.branches]
         fits = sizes == [len(block.outputs)] * 2 and block.condition in block.inputs
         fits = fits and plan.tensors[block.condition or ""].type == "tensor(bool)"
-        return None if fits and block.device == "cpu" else "has branches that do not fit it"
-    if block.model is None or (block.device == "tensorrt") != (block.engine is not None):
+        on_host = not BY_DEVICE[block.device].on_gpu
+        return None if fits and on_host else "has branches that do not fit it"
+    if block.model is None or backend.has_engine != (block.engine is not None):
         return "lacks its model or its engine"
-    if (block.device == "cuda") != (block.kernel is not None):
+    if backend.has_kernel != (block.kernel is not None):
         return "lacks its kernel"
-    if block.device == "cpu":
+    if not backend.on_gpu:
         return None
     if not all(parse_type(plan.tensors[name].type).dtype for name in edges):
         return "has something other than a tensor on its edge"
-    if set(block.ranges) != set(block.inputs) or not set(block.shape_inputs) <= set(
-        block.value_ranges
-    ) <= set(block.inputs):
+    with_values = set(block.shape_inputs) <= set(block.value_ranges) <= set(block.inputs)
+    if set(block.ranges) != set(block.inputs) or not with_values:
         return "lacks the range of an input"
-    if any(
-        len(set(map(len, span))) != 1
-        for span in (*block.ranges.values(), *block.value_ranges.values())
-    ):
+    ranges = [*block.ranges.values(), *block.value_ranges.values()]
+    if any(not len(own.min) == len(own.opt) == len(own.max) for own in ranges):
         return "has a malformed range"
     return None

@@ -12,16 +12,17 @@ import shutil
 import socket
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import onnx
 import psutil
 
 from partitioner.bundle.format import Plan, all_blocks
 from partitioner.bundle.reader import CHECKSUMS, ENGINES, MODELS, PLAN, sha256
 from partitioner.errors import BundleError, PartitionerError
-from partitioner.model.weights import FOLDER as WEIGHTS
-from partitioner.planning.options import PathLike, folder_path
+from partitioner.paths import PathLike, folder_path
+from partitioner.protos import WEIGHTS, external_locations
 
 _OURS = re.compile(
     rf"{PLAN}|{CHECKSUMS}|{MODELS}(/b\d+\.onnx|/{WEIGHTS}(/[0-9a-f]{{64}})?)?|{ENGINES}(/[0-9a-f]+\.engine)?"
@@ -98,14 +99,17 @@ def system_error(error: OSError) -> PartitionerError:
     return PartitionerError(f"{subject}: {error.strerror or error}; {remedy} and try again")
 
 
-def seal(folder: Path, plan: Plan, weights: Iterable[str]) -> None:
+def seal(folder: Path, plan: Plan) -> None:
     """Write the plan and the checksums, and delete every file that the plan does not use."""
     (folder / PLAN).write_bytes(plan.to_json().encode() + b"\n")
-    sums = {name: name.rpartition("/")[2] for name in weights}  # each is named for its checksum
-    files = {
-        name for block in all_blocks(plan.blocks) for name in (block.model, block.engine) if name
-    }
-    sums.update((name, sha256(folder / name)) for name in {PLAN, *files})
+    models = {block.model for block in all_blocks(plan.blocks) if block.model}
+    engines = {block.engine for block in all_blocks(plan.blocks) if block.engine}
+    sums = {name: sha256(folder / name) for name in {PLAN, *models, *engines}}
+    for model in models:
+        for location in external_locations(
+            onnx.ModelProto.FromString((folder / model).read_bytes())
+        ):
+            sums[f"{MODELS}/{location}"] = Path(location).name  # a weight is named for its checksum
     for path in list(folder.rglob("*")):
         if path.is_file() and path.relative_to(folder).as_posix() not in sums:
             path.unlink()

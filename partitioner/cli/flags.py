@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import click
 
 from partitioner.errors import OptionError
-from partitioner.planning.options import CHOICES
+from partitioner.options import DECLARED, RANGE_FORM
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_RANGE = "NAME=MIN:OPT:MAX"
+_BY_NAME = [name for name, declared in DECLARED.items() if declared.metavar == RANGE_FORM]
 
 
 def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -25,17 +25,20 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-def _many(flag: str, name: str, metavar: str, words: str) -> Callable[[F], F]:
-    return click.option(flag, name, metavar=metavar, multiple=True, help=f"{words} Repeatable.")
-
-
-def _one_of(name: str, words: str) -> Callable[[F], F]:
+def _flag(name: str) -> Callable[[F], F]:
+    """The flag of a field of `Options`."""
+    declared = DECLARED[name]
+    repeats = declared.default == () or name in _BY_NAME
     return click.option(
-        f"--{name}",
-        type=click.Choice(CHOICES[name]),
-        default=CHOICES[name][0],
-        show_default=True,
-        help=words,
+        *declared.flags.split(),
+        name,
+        type=click.Choice(declared.choices) if declared.choices else declared.number,
+        is_flag=isinstance(declared.default, bool) or None,
+        multiple=repeats,
+        default=declared.default,
+        show_default=not isinstance(declared.default, bool),
+        metavar=declared.metavar,
+        help=declared.words + " Repeatable." * repeats,
     )
 
 
@@ -48,82 +51,13 @@ feed = click.option(
     metavar="FEED",
     help="Inputs: .npz, .npy, JSON or an ONNX test-data folder.",
 )
-cache_dir = click.option("--cache-dir", metavar="DIR", help="The cache of engines and verdicts.")
-_custom_ops = _many(
-    "--custom-op-library", "custom_op_libraries", "FILE", "Custom operators for ONNX Runtime."
-)
-_plugins = _many("--plugin-library", "plugin_libraries", "FILE", "Plugins for classic TensorRT.")
-
-builder = _together(
-    _one_of("tensorrt", "Which TensorRT builds the engines."),
-    _plugins,
-    cache_dir,
-    click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),
-    click.option(
-        "--jobs",
-        "-j",
-        type=int,
-        metavar="N",
-        help="Builds at once.  [default: one per core, up to 8]",
-    ),
-    click.option(
-        "--build-timeout",
-        type=float,
-        metavar="SECONDS",
-        help="The limit for one engine.  [default: 1800]",
-    ),
-    click.option("--no-check", is_flag=True, help="Do not compare the engines with their twins."),
-)
+cache_dir = _flag("cache_dir")
+builder = _together(*(_flag(name) for name, declared in DECLARED.items() if declared.in_rebuild))
 planner = _together(
-    _many("--shape", "shape", _RANGE, "An input's range, as in ids=1x1:2x16:8x256, or one shape."),
     click.option(
         "--shapes", "shapes_file", metavar="FILE", help="Ranges as JSON: {input: [min, opt, max]}."
     ),
-    _many("--dim", "dim", _RANGE, "A named dimension's range, as in batch=1:2:8."),
-    *(
-        click.option(
-            f"--{end}-shapes",
-            f"--{end}Shapes",
-            f"{end}_shapes",
-            metavar="a:1x3,b:1x8",
-            help=f"The {end} shapes, as trtexec spells them.",
-        )
-        for end in ("min", "opt", "max")
-    ),
-    _many(
-        "--sample", "samples", "FEED", "Real inputs, for sizes that depend on data and for checks."
-    ),
-    _one_of("strategy", "auto minimises predicted latency; fewest offloads all that it can."),
-    click.option(
-        "--min-block-size",
-        type=int,
-        metavar="N",
-        help="Engines of fewer nodes go to the CPU.  [default: 1]",
-    ),
-    _many("--exclude-op", "exclude_ops", "OP", "Keep an operator type on the CPU."),
-    _many("--exclude-node", "exclude_nodes", "GLOB", "Keep nodes on the CPU."),
-    _many("--exclude-tensor", "exclude_tensors", "TENSOR", "Keep a tensor's producer on the CPU."),
-    _many("--cut-at", "cut_at", "TENSOR", "No block spans this tensor."),
-    _many("--input-only-op", "input_only_ops", "OP", "This operator may only begin an engine."),
-    _one_of("precision", "fp16 rewrites the engines to half precision."),
-    click.option(
-        "--dequantize", is_flag=True, help="Turn dynamically quantised operators back into float."
-    ),
-    click.option(
-        "--tf32/--no-tf32",
-        default=True,
-        help="Let float32 products use TF32, as TensorRT does by default.",
-    ),
-    click.option(
-        "--kernels",
-        is_flag=True,
-        help="Use our CUDA kernels for NonZero, NonMaxSuppression and RoiAlign.",
-    ),
-    click.option(
-        "--device-profile", metavar="FILE", help="The figures from which auto predicts latency."
-    ),
-    _custom_ops,
-    builder,
+    *map(_flag, DECLARED),
 )
 session = _together(
     click.option(
@@ -134,23 +68,21 @@ session = _together(
         help="auto falls back to the CPU, with a warning.",
     ),
     click.option("--device-id", type=int, default=0, metavar="N", help="Which GPU."),
-    _custom_ops,
-    _plugins,
+    _flag("custom_op_libraries"),
+    _flag("plugin_libraries"),
 )
 
 
 def keywords(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags of `planner` as the keywords of `plan` and `build`. --shape overrides --shapes."""
-    from partitioner.planning.ranges import read_shapes
-    from partitioner.planning.spelling import assignments
+    from partitioner.shapes.inputs import read_shapes
+    from partitioner.shapes.spelling import assignments
 
-    flags = dict(flags)
-    file = flags.pop("shapes_file")
-    flags["shapes"] = (read_shapes(Path(file)) if file else {}) | assignments(
-        "--shape", flags.pop("shape")
-    )
-    flags["dims"] = assignments("--dim", flags.pop("dim"))
-    return flags
+    found = flags | {name: assignments(DECLARED[name].flags, flags[name]) for name in _BY_NAME}
+    if file := flags["shapes_file"]:
+        found["shapes"] = read_shapes(Path(file)) | found["shapes"]
+    del found["shapes_file"]
+    return found
 
 
 def check_target(path: str | None, *inputs: str | None) -> None:

@@ -29,7 +29,7 @@ def run(bundle: str, feed: str, output: str, **options: Any) -> None:
     """
     import numpy as np
 
-    from partitioner.model.feeds import read_feed, storable
+    from partitioner.tensors.feeds import read_feed, storable
 
     flags.check_target(output, bundle, feed)
     with partitioner.InferenceSession(bundle, **options) as session:

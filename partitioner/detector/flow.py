@@ -19,7 +19,7 @@ _FINITE_TOTAL = 2**29  # leaves room for every arc to be rounded up
 _BATCH = 4000  # vertices
 
 
-class Network:
+class FlowNetwork:
     """Arcs between numbered vertices, of which the first two are the source and the sink."""
 
     def __init__(self) -> None:

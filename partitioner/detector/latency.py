@@ -15,7 +15,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
 from partitioner.detector.dag import HOST, Dag, Grouping, Ints, Mask
-from partitioner.detector.flow import SINK, SOURCE, Network
+from partitioner.detector.flow import SINK, SOURCE, FlowNetwork
 from partitioner.detector.stages import fewest
 
 _ROUNDS = 6
@@ -132,7 +132,7 @@ def _flip(dag: Dag, offloaded: Mask, group: Ints, count: int, costs: Costs) -> t
 
 def _best_devices(dag: Dag, marked: Mask, costs: Costs, extra: int) -> Mask:
     """The nodes to offload, if blocks themselves were free. The source side is the GPU."""
-    network = Network()
+    network = FlowNetwork()
     vertex = np.where(costs.on_gpu(marked), SOURCE, SINK)
     vertex[marked] = network.vertices(int(marked.sum()))
     saving = costs.cpu - costs.gpu

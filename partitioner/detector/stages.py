@@ -17,7 +17,7 @@ import heapq
 import numpy as np
 
 from partitioner.detector.dag import Dag, Grouping, Ints, Mask
-from partitioner.detector.flow import SINK, SOURCE, UNCUTTABLE, Network
+from partitioner.detector.flow import SINK, SOURCE, UNCUTTABLE, FlowNetwork
 from partitioner.detector.order import topological_order
 
 
@@ -139,7 +139,7 @@ class _Windows:
         free = early >> bit != late >> bit
         if not free.any():
             return
-        network = Network()
+        network = FlowNetwork()
         vertex = np.where(early >> bit & 1, SINK, SOURCE)
         vertex[free] = network.vertices(int(free.sum()))
         near = early[edges.source] >> (bit + 1) == early[edges.target] >> (bit + 1)

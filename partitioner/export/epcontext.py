@@ -11,19 +11,19 @@ from pathlib import Path
 
 import onnx
 
-from partitioner.build.rebuild import remake
-from partitioner.build.service import Service
+from partitioner.building.pool import BuildPool
+from partitioner.building.rebuild import build_engines
 from partitioner.bundle.format import Block, Plan
-from partitioner.bundle.reader import ENGINES, MODELS, Bundle, external_locations
+from partitioner.bundle.reader import ENGINES, MODELS, Bundle
 from partitioner.bundle.writer import staged
 from partitioner.engines.flavour import PORTABLE, Toolchain
 from partitioner.errors import OptionError
-from partitioner.model.graph import Names
-from partitioner.model.kinds import parse_type
-from partitioner.model.protos import graphs_in
-from partitioner.model.signature import Port
-from partitioner.model.weights import FOLDER as WEIGHTS
-from partitioner.planning.options import Options, PathLike
+from partitioner.graph.model import Names
+from partitioner.options import Options
+from partitioner.paths import PathLike
+from partitioner.protos import WEIGHTS, external_locations, graphs_in
+from partitioner.tensors.kinds import parse_type
+from partitioner.tensors.signature import Port
 
 FILE = "model.onnx"
 
@@ -37,9 +37,9 @@ def export_epcontext(bundle: Bundle, output: PathLike) -> Path:
     _check_expressible(plan)
     with (
         staged(output, _not_an_export) as folder,
-        Service(Options(tensorrt=plan.toolchain.flavour), folder) as service,
+        BuildPool(Options(tensorrt=plan.toolchain.flavour), folder) as pool,
     ):
-        outcomes = remake(bundle, service, keep_edge_names=True)
+        outcomes = build_engines(bundle, pool, keep_edge_names=True)
         model = onnx.ModelProto(producer_name="partitioner", ir_version=8)
         graph, names, opsets = model.graph, Names(), {"": 1, _DOMAIN: 1}
         graph.name = "partitioned"
@@ -50,9 +50,7 @@ def export_epcontext(bundle: Bundle, output: PathLike) -> Path:
             opsets.update((entry.domain, entry.version) for entry in twin.opset_import)
             model.ir_version = max(model.ir_version, twin.ir_version)
             if block.id in outcomes:
-                graph.node.append(
-                    _context_node(block, outcomes[block.id].engine, service.toolchain)
-                )
+                graph.node.append(_context_node(block, outcomes[block.id].engine, pool.toolchain))
             else:
                 _inline(model, twin, block, names)
             graph.value_info.extend(
@@ -81,13 +79,12 @@ def _check_expressible(plan: Plan) -> None:
             "fewest"
         )
     for block in plan.blocks:
-        if block.branches:
+        if block.backend.has_regions:
             raise OptionError(
                 f"block {block.id} is an If with GPU blocks inside, which EPContext cannot "
-                "express; "
-                f"build with --exclude-node {block.nodes[0]!r}, {otherwise}"
+                f"express; build with --exclude-node {block.nodes[0]!r}, {otherwise}"
             )
-        if block.device == "cuda":
+        if block.backend.has_kernel:
             raise OptionError(
                 f"block {block.id} is one of our kernels, which ONNX Runtime lacks; build without "
                 f"--kernels, {otherwise}"
@@ -95,8 +92,7 @@ def _check_expressible(plan: Plan) -> None:
     if plan.toolchain.flavour == "classic" and len(plan.blocks) > 1:
         raise OptionError(
             "ONNX Runtime's TensorRT provider loads only a model that is one EPContext node, and "
-            "the "
-            f"bundle has {len(plan.blocks)} blocks; build with --tensorrt rtx, {otherwise}"
+            f"the bundle has {len(plan.blocks)} blocks; build with --tensorrt rtx, {otherwise}"
         )
 
 

@@ -14,8 +14,8 @@ from partitioner.bundle.format import Plan
 from partitioner.bundle.reader import CHECKSUMS, Bundle
 from partitioner.bundle.writer import not_a_bundle, staged
 from partitioner.errors import OptionError
-from partitioner.model.signature import Port
-from partitioner.planning.options import PathLike
+from partitioner.paths import PathLike
+from partitioner.tensors.signature import Port
 
 _TYPES = {
     "float16": "FP16",

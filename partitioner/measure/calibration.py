@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from partitioner.build.pipeline import build
-from partitioner.engines.cpu import OrtModel, Settings
+from partitioner.building.pipeline import build
+from partitioner.engines.onnx_runtime import OrtConfig, OrtModel
 from partitioner.errors import DeviceError
 from partitioner.kernels.device import open_device
 from partitioner.measure.generated import Case, negation, product
@@ -60,7 +60,7 @@ def measure_profile(index: int) -> dict[str, Any]:
 
 
 def _on_cpu(case: Case) -> float:
-    model = OrtModel(case.model.SerializeToString(), Settings())
+    model = OrtModel(case.model.SerializeToString(), OrtConfig())
     return median(interleaved({"": lambda: model.run(case.feed)}, 0.3)[""])
 
 

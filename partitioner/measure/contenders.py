@@ -11,24 +11,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from partitioner.build.service import Service
+from partitioner.building.pool import BuildPool
 from partitioner.bundle.format import Plan
-from partitioner.bundle.reader import MODELS
-from partitioner.engines import cpu, flavour
-from partitioner.engines.form import engine_form
+from partitioner.engines import flavour, onnx_runtime
+from partitioner.engines.assemble import assemble_request
+from partitioner.engines.request import BuilderConfig
 from partitioner.engines.runner import Loader, ShapeRefused
 from partitioner.engines.single import SingleEngine
 from partitioner.errors import PartitionerError
+from partitioner.graph.extract import extract
+from partitioner.graph.weights import WeightStore
 from partitioner.kernels.device import open_device
-from partitioner.model.extract import extract
-from partitioner.model.kinds import parse_type
-from partitioner.model.load import Source, load
+from partitioner.model.load import Source
 from partitioner.model.normalise import tidy
 from partitioner.model.reference import reference_model
-from partitioner.model.signature import Feed
-from partitioner.model.vocabulary import TYPES
-from partitioner.model.weights import WeightStore
-from partitioner.planning.options import Options
+from partitioner.options import Options
+from partitioner.tensors.kinds import ENGINE_TYPES, parse_type
+from partitioner.tensors.signature import Feed
 
 
 class Unavailable(PartitionerError):
@@ -42,21 +41,25 @@ class Loaded:
 
 
 @contextlib.contextmanager
-def onnx_runtime(
+def plain_session(
     model: Source, provider: str, index: int, custom_ops: tuple[str, ...], half: bool
 ) -> Iterator[Loaded]:
-    if provider not in cpu.available_providers():
+    if provider not in onnx_runtime.available_providers():
         raise Unavailable(f"this ONNX Runtime has no {provider}")
     options: dict[str, Any] = {"device_id": index}
-    if provider == cpu.TENSORRT:
+    if provider == onnx_runtime.TENSORRT:
         options["trt_fp16_enable"] = half
         with contextlib.suppress(PartitionerError):
-            flavour.load(
-                "classic"
-            )  # loads the libraries that pip installed, for the provider to find
-    providers = (cpu.CPU,) if provider == cpu.CPU else ((provider, options), cpu.CPU)
+            flavour.load("classic")  # so that the provider finds the libraries that pip installed
+    providers = (
+        (onnx_runtime.CPU,)
+        if provider == onnx_runtime.CPU
+        else ((provider, options), onnx_runtime.CPU)
+    )
     # Left spinning between calls, its threads would slow down whichever contender runs next.
-    session = reference_model(model, cpu.Settings(custom_ops, providers, shares_cores=True))
+    session = reference_model(
+        model, onnx_runtime.OrtConfig(custom_ops, providers, shares_cores=True)
+    )
     if session.provider != provider:
         raise Unavailable(
             f"{provider} did not load, and ONNX Runtime fell back to {session.provider}"
@@ -71,29 +74,29 @@ def plain_engine(
     """The whole model as one engine, with the bundle's ranges and none of its rewrites."""
     started = time.perf_counter()
     ports = [*plan.signature.inputs, *plan.signature.outputs]
-    if odd := [port for port in ports if parse_type(port.type).dtype not in TYPES]:
+    if odd := [port for port in ports if parse_type(port.type).dtype not in ENGINE_TYPES]:
         raise Unavailable(f"the model does not build whole: {odd[0].name!r} is a {odd[0].type}")
-    model = tidy(load(source))
     options = Options(tensorrt=plan.toolchain.flavour, plugin_libraries=plugins)
+    model = tidy(source, options)
     with (
         tempfile.TemporaryDirectory(prefix="partitioner-") as folder,
-        Service(options, Path(folder)) as service,
+        BuildPool(options, Path(folder)) as pool,
     ):
         kinds = {port.name: parse_type(port.type) for port in ports}
         inputs, outputs = (
             {value: kinds[value.name or ""] for value in side}
             for side in (model.graph.inputs, model.graph.outputs)
         )
-        whole = extract(
-            model, model.graph, inputs, outputs, WeightStore(service.folder / MODELS).write
+        whole = extract(model, model.graph, inputs, outputs, WeightStore(pool.models).write)
+        named = assemble_request(
+            whole, BuilderConfig(tf32=plan.settings.tf32), plan.input_ranges, {}
         )
-        form = engine_form(whole, plan.input_ranges, {}, tf32=plan.settings.tf32)
-        outcome = service.build(form.request)
+        outcome = pool.build(named.request)
         if outcome.reply.error:
             raise Unavailable(
-                f"the model does not build whole: {form.restore(outcome.reply.error)}"
+                f"the model does not build whole: {named.restore(outcome.reply.error)}"
             )
-        data, toolchain = (service.folder / outcome.engine).read_bytes(), service.toolchain
+        data, toolchain = (pool.folder / outcome.engine).read_bytes(), pool.toolchain
     built, lock = time.perf_counter() - started, threading.Lock()
     types = [port.dtype for port in plan.signature.outputs if port.dtype is not None]
     with (

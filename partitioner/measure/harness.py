@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import platform
 import time
@@ -19,17 +18,18 @@ import psutil
 
 import partitioner
 from partitioner.bundle.reader import Bundle
-from partitioner.compare import Tolerance, compare
-from partitioner.engines import cpu
+from partitioner.engines import onnx_runtime
 from partitioner.errors import DeviceError, PartitionerError
 from partitioner.kernels.device import Device, open_device
-from partitioner.measure.contenders import Loaded, Unavailable, onnx_runtime, plain_engine
+from partitioner.measure.contenders import Loaded, Unavailable, plain_engine, plain_session
 from partitioner.measure.results import Contender, Latency, Part, Results
-from partitioner.model.feeds import FeedSource, read_feed
 from partitioner.model.load import Source, load
-from partitioner.model.signature import Feed
-from partitioner.planning.options import PathLike, libraries
+from partitioner.notes import log
+from partitioner.paths import PathLike, libraries
 from partitioner.runtime.session import InferenceSession
+from partitioner.tensors.compare import Tolerance, compare
+from partitioner.tensors.feeds import FeedSource, read_feed
+from partitioner.tensors.signature import Feed
 
 BUNDLE, REFERENCE = "bundle", "onnxruntime-cpu"
 
@@ -38,7 +38,6 @@ _WARM_UP_RUNS = 5
 _PROFILED_RUNS = 7
 
 Opener = Callable[[], contextlib.AbstractContextManager[Loaded]]
-log = logging.getLogger("partitioner")
 
 
 def benchmark(
@@ -71,7 +70,7 @@ def benchmark(
             libraries(options.get(name, ())) for name in ("custom_op_libraries", "plugin_libraries")
         )
         rival = partial(
-            onnx_runtime,
+            plain_session,
             model or "",
             index=index,
             custom_ops=custom_ops,
@@ -79,9 +78,9 @@ def benchmark(
         )
         openers: dict[str, Opener] = {
             BUNDLE: ours,
-            REFERENCE: partial(rival, cpu.CPU),
-            "onnxruntime-cuda": partial(rival, cpu.CUDA),
-            "onnxruntime-tensorrt": partial(rival, cpu.TENSORRT),
+            REFERENCE: partial(rival, onnx_runtime.CPU),
+            "onnxruntime-cuda": partial(rival, onnx_runtime.CUDA),
+            "onnxruntime-tensorrt": partial(rival, onnx_runtime.TENSORRT),
             "tensorrt": partial(plain_engine, model or "", plan, index, plugins),
         }
         contenders = {name: Contender(name, "ok") for name in openers}
@@ -157,8 +156,8 @@ def environment(device: Device | None, tensorrt: str) -> dict[str, str | None]:
         "gpu": gpu,
         "cpu": f"{processor}, {os.cpu_count()} cores",
         "versions": (
-            f"partitioner {partitioner.__version__}, {tensorrt}, ONNX Runtime {cpu.VERSION}, "
-            f"Python {platform.python_version()}"
+            f"partitioner {partitioner.__version__}, {tensorrt}, "
+            f"ONNX Runtime {onnx_runtime.VERSION}, Python {platform.python_version()}"
         ),
     }
 

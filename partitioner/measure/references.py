@@ -8,46 +8,47 @@ from pathlib import Path
 from typing import Any
 
 from partitioner.bundle.format import Plan, all_blocks
-from partitioner.engines.cpu import OrtError, OrtModel, Settings, to_numpy
+from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel, to_numpy
 from partitioner.errors import FeedError, ModelError
-from partitioner.model.extract import extract
-from partitioner.model.graph import RANDOM, name_of
-from partitioner.model.infer import kind_in
+from partitioner.graph.extract import extract
+from partitioner.graph.weights import WeightStore
 from partitioner.model.load import Source, load
-from partitioner.model.normalise import simplify, tidy
-from partitioner.model.protos import nodes_in
+from partitioner.model.normalise import normalise
 from partitioner.model.reference import reference_model, reference_with
-from partitioner.model.signature import Feed
-from partitioner.model.weights import WeightStore
+from partitioner.ops.registry import SPECS
+from partitioner.options import Options
+from partitioner.protos import nodes_in
+from partitioner.tensors.signature import Feed
 
 Results = dict[str, Any]
 
 _RANDOM_TRIALS = 20
+_RANDOM = {op for (_, op), spec in SPECS.items() if spec.random}
 
 
 class Reference:
     """With `tensors`, the results also hold those inner tensors, where the model has them."""
 
     def __init__(
-        self, model: Source, feed: Feed, settings: Settings, tensors: list[str] | None = None
+        self, model: Source, feed: Feed, config: OrtConfig, tensors: list[str] | None = None
     ) -> None:
-        self.model, self._feed, self._settings, self._tensors = model, feed, settings, tensors
-        self._session = self._open(settings)
+        self.model, self._feed, self._config, self._tensors = model, feed, config, tensors
+        self._session = self._open(config)
         self.results = self._run(self._session)
 
     def variants(self) -> Iterator[tuple[Results, str]]:
         """Other results that are as right as `results`, each with words for how it came about."""
         ops = {node.op_type for node in nodes_in(load(self.model))}
-        for _ in range(_RANDOM_TRIALS if ops & {*RANDOM, "Dropout"} else 1):
+        for _ in range(_RANDOM_TRIALS if ops & _RANDOM else 1):
             yield self._run(self._session), "ONNX Runtime differs from itself between runs"
-        plain = self._open(dataclasses.replace(self._settings, optimise=False))
+        plain = self._open(dataclasses.replace(self._config, optimise=False))
         yield self._run(plain), "ONNX Runtime differs from itself, with its optimiser off,"
 
-    def _open(self, settings: Settings) -> OrtModel:
+    def _open(self, config: OrtConfig) -> OrtModel:
         try:
             if self._tensors is None:
-                return reference_model(self.model, settings)
-            return reference_with(self.model, self._tensors, settings)
+                return reference_model(self.model, config)
+            return reference_with(self.model, self._tensors, config)
         except OrtError as error:
             raise ModelError(
                 f"ONNX Runtime cannot load the model: {error}; name the model that the bundle was "
@@ -65,13 +66,12 @@ class Reference:
 
 def dequantised(source: Source, plan: Plan, folder: Path) -> Path | None:
     """The model, rewritten as `--dequantize` rewrote the bundle's. None if that changes nothing."""
-    model = tidy(load(source))
-    kept = {name for block in all_blocks(plan.blocks) for name in block.nodes}
-    simplify(model, lambda node: name_of(node) in kept, dequantize=True)
+    kept = [name for block in all_blocks(plan.blocks) for name in block.nodes]
+    model = normalise(source, Options(dequantize=True, exclude_nodes=kept))
     if not model.dequantised:
         return None
     inputs, outputs = (
-        {value: kind_in(model, value) for value in side}
+        {value: model.kind(value) for value in side}
         for side in (model.graph.inputs, model.graph.outputs)
     )
     proto = extract(model, model.graph, inputs, outputs, WeightStore(folder).write)

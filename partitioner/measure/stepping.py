@@ -1,31 +1,34 @@
-"""Runs a bundle one block at a time: by its twins, by TensorRT's networks, or on the GPU."""
+"""Runs a bundle on the runtime, with each block by its twin, by its network, or on the GPU."""
 
 from __future__ import annotations
 
 import contextlib
 import tempfile
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 
-from partitioner.build.rebuild import form_of
-from partitioner.build.service import Service
-from partitioner.bundle.format import Block
+from partitioner.building.pool import BuildPool
+from partitioner.building.rebuild import request_of
+from partitioner.bundle.format import Block, Plan
 from partitioner.bundle.reader import MODELS, Bundle
-from partitioner.engines.cpu import OrtError, OrtModel, Settings
-from partitioner.engines.guard import outside
 from partitioner.engines.network.graph import Rounding
+from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel
 from partitioner.errors import DeviceError
 from partitioner.kernels.device import open_device
-from partitioner.model.signature import Feed, Port, Signature
-from partitioner.planning.options import Options, libraries
-from partitioner.runtime.host_steps import failed
-from partitioner.runtime.lanes import Call, GpuLane
-from partitioner.runtime.record import Record, Warner
-from partitioner.runtime.resources import GpuCode, HostModels
+from partitioner.notes import Warner
+from partitioner.options import Options
+from partitioner.paths import libraries
+from partitioner.runtime.gpu_code import GpuCode
+from partitioner.runtime.host_models import HostModels, Runnable, feed_error
+from partitioner.runtime.lanes import Call, GpuLane, HostLane
+from partitioner.runtime.record import Record
+from partitioner.tensors.ranges import outside
+from partitioner.tensors.signature import Feed, Port, Signature
 
 RunBlock = Callable[[Block, Feed], list[Any]]
 
@@ -47,48 +50,40 @@ class Stepper(contextlib.ExitStack):
         self._plugins = libraries(options.get("plugin_libraries", ()))
 
     def through(self, feed: Feed, run: RunBlock) -> dict[str, Any]:
-        """Every tensor between the blocks."""
-        values = dict(feed)
+        """The outputs of the model and of its top-level blocks, with `run` running each block."""
+        plan = self.bundle.plan
+        inputs, outputs = (
+            [p.name for p in side] for side in (plan.signature.inputs, plan.signature.outputs)
+        )
+        whole = _part(
+            plan, plan.blocks, inputs, [*outputs, *(n for b in plan.blocks for n in b.outputs)]
+        )
 
-        def step(blocks: list[Block]) -> None:
-            for block in blocks:
-                if block.branches:
-                    branch = block.branches[0 if values[block.condition or ""].item() else 1]
-                    step(branch.blocks)
-                    results = [values[name] for name in branch.outputs]
-                else:
-                    results = run(block, {name: values[name] for name in block.inputs})
-                values.update(zip(block.outputs, results, strict=True))
+        def stand_in(block: Block) -> Runnable:
+            return SimpleNamespace(run=partial(run, block))
 
-        step(self.bundle.plan.blocks)
-        return values
+        return HostLane(whole, stand_in, Warner(silent=True)).run(Call(feed), Record("", {}, {}))
 
     def twin(self, block: Block, inputs: Feed, *, optimise: bool = False) -> list[Any]:
-        bundle, settings = self.bundle, Settings(self._custom_ops, optimise=optimise)
+        bundle, config = self.bundle, OrtConfig(self._custom_ops, optimise=optimise)
         try:
-            return OrtModel(bundle.model(block), settings, bundle.folder(block)).run(inputs)
+            return OrtModel(bundle.model(block), config, bundle.folder(block)).run(inputs)
         except OrtError as error:
-            raise failed(block, error) from error
+            raise feed_error(block, error) from error
 
     def network(self, block: Block, inputs: Feed, *, rounding: Rounding) -> list[Any]:
         """By the twin, where a session would run no engine."""
         if block.engine is None or out_of_range(block, inputs):
             return self.twin(block, inputs)
-        request = form_of(self.bundle, block).request
-        return self.service.evaluate(request, list(inputs.values()), rounding)
+        request = request_of(self.bundle, block).request
+        return self.pool.evaluate(request, list(inputs.values()), rounding)
 
     def gpu(self, block: Block, inputs: Feed) -> list[Any] | None:
         """None if the block's twin ran instead."""
-        plan = self.bundle.plan
-        ports = (
-            [Port(name, plan.tensors[name].type, [], False) for name in side]
-            for side in (block.inputs, block.outputs)
-        )
-        signature = Signature(next(ports), next(ports), [])
-        single = msgspec.structs.replace(plan, blocks=[block], signature=signature)
+        single = _part(self.bundle.plan, [block], block.inputs, block.outputs)
         models, record = HostModels(self.bundle, self._custom_ops, 0), Record("", {}, {})
         with contextlib.closing(
-            GpuLane(single, models, Warner(silent=True), self._code, use_graphs=False)
+            GpuLane(single, models.of, Warner(silent=True), self._code, use_graphs=False)
         ) as lane:
             results = lane.run(Call(inputs), record)
         return None if record.detours else [results[name] for name in block.outputs]
@@ -98,13 +93,13 @@ class Stepper(contextlib.ExitStack):
         """Why the engines' networks cannot be read here, if they cannot."""
         built = self.bundle.plan.toolchain
         try:
-            here = self.service.toolchain
+            here = self.pool.toolchain
         except DeviceError as error:
             return str(error)
         return "" if str(here) == str(built) else f"{built} built it, and {here} is installed"
 
     @cached_property
-    def service(self) -> Service:
+    def pool(self) -> BuildPool:
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="partitioner-")))
         options = Options(
             tensorrt=self.bundle.plan.toolchain.flavour,
@@ -112,10 +107,17 @@ class Stepper(contextlib.ExitStack):
             plugin_libraries=self._plugins,
             no_cache=True,
         )
-        return self.enter_context(Service(options, folder, self.bundle.path / MODELS))
+        return self.enter_context(BuildPool(options, folder, self.bundle.path / MODELS))
 
     @cached_property
     def _code(self) -> GpuCode:
         code = GpuCode(self.bundle, open_device(self._device_id), self._plugins, None)
         self.callback(code.close)
         return code
+
+
+def _part(plan: Plan, blocks: list[Block], inputs: list[str], outputs: list[str]) -> Plan:
+    ins, outs = (
+        [Port(n, plan.tensors[n].type, [], False) for n in side] for side in (inputs, outputs)
+    )
+    return msgspec.structs.replace(plan, blocks=blocks, signature=Signature(ins, outs, []))

@@ -17,12 +17,20 @@ from typing import Any
 import numpy as np
 import onnx
 
-from partitioner.build.checking import against_twin, tolerance_of
-from partitioner.build.rebuild import form_of
-from partitioner.build.service import NotEvaluated
+from partitioner.building.checking import against_twin, tolerance_of
+from partitioner.building.pool import NotEvaluated
+from partitioner.building.rebuild import request_of
 from partitioner.bundle.format import Block, all_blocks
 from partitioner.bundle.reader import Bundle
-from partitioner.compare import (
+from partitioner.engines.network.graph import Rounding
+from partitioner.engines.onnx_runtime import OrtConfig, to_numpy
+from partitioner.errors import ModelError
+from partitioner.measure.references import Reference, Results, dequantised
+from partitioner.measure.stepping import Stepper, out_of_range
+from partitioner.model.load import Source
+from partitioner.paths import PathLike, libraries
+from partitioner.runtime.session import InferenceSession
+from partitioner.tensors.compare import (
     EXACT,
     FLOAT16,
     FLOAT32,
@@ -31,17 +39,9 @@ from partitioner.compare import (
     allowing_for,
     compare,
 )
-from partitioner.engines.cpu import Settings, to_numpy
-from partitioner.engines.network.graph import Rounding
-from partitioner.errors import ModelError
-from partitioner.loss import loss
-from partitioner.measure.references import Reference, Results, dequantised
-from partitioner.measure.stepping import Stepper, out_of_range
-from partitioner.model.feeds import FeedSource, read_feed
-from partitioner.model.load import Source
-from partitioner.model.signature import Feed
-from partitioner.planning.options import PathLike, libraries
-from partitioner.runtime.session import InferenceSession
+from partitioner.tensors.feeds import FeedSource, read_feed
+from partitioner.tensors.loss import loss
+from partitioner.tensors.signature import Feed
 
 # The most relative error that counts as a bundle's own noise. Only the model can be too unstable
 # to compare, and a precision that ruins a result is no excuse for it.
@@ -109,15 +109,15 @@ def verify(
         names = [port.name for port in session.get_outputs()]
         actual = dict(zip(names, session.run(None, inputs), strict=True))
         on_gpu = session.device == "cuda"
-    settings = Settings(libraries(options.get("custom_op_libraries", ())))
-    original = Reference(model, inputs, settings)
+    config = OrtConfig(libraries(options.get("custom_op_libraries", ())))
+    original = Reference(model, inputs, config)
     if set(original.results) != set(actual):
         raise ModelError(
             f"the model's outputs are {list(original.results)}, and the bundle's are {names}; "
             "name the model that the bundle was built from"
         )
     with Stepper(Bundle(bundle), options) as stepper:
-        return _Verifier(stepper, inputs, settings, on_gpu, rtol, atol).verify(original, actual)
+        return _Verifier(stepper, inputs, config, on_gpu, rtol, atol).verify(original, actual)
 
 
 class _Verifier:
@@ -125,13 +125,13 @@ class _Verifier:
         self,
         stepper: Stepper,
         feed: Feed,
-        settings: Settings,
+        config: OrtConfig,
         on_gpu: bool,
         rtol: float | None,
         atol: float | None,
     ) -> None:
         self._stepper, self._plan = stepper, stepper.bundle.plan
-        self._feed, self._settings, self._on_gpu = feed, settings, on_gpu
+        self._feed, self._config, self._on_gpu = feed, config, on_gpu
         self._tf32 = on_gpu and self._plan.settings.tf32
         self._by_user = rtol is not None or atol is not None
         usual = self._tolerance(self._tf32)
@@ -150,7 +150,7 @@ class _Verifier:
             if (path := dequantised(original.model, self._plan, folder)) is not None:
                 lossy.append("--dequantize")
                 if not self._by_user:
-                    reference = Reference(path, self._feed, self._settings)
+                    reference = Reference(path, self._feed, self._config)
                     result.subject = "the uncut model, dequantised"
         result.outputs = self._compare(actual, reference, twins)
         if lossy:
@@ -186,7 +186,7 @@ class _Verifier:
     def _check_block(self, block: Block, inputs: Feed) -> list[Any]:
         """Returns the twin's outputs, so that one block's error does not reach the next."""
         expected = self._stepper.twin(block, inputs)
-        if block.device != "cpu":
+        if block.backend.on_gpu:
             found = self._on_network(block, inputs)
             if self._on_gpu and (outputs := self._stepper.gpu(block, inputs)) is not None:
                 on_gpu = self._compare_on_gpu(block, inputs, outputs, expected)
@@ -203,14 +203,12 @@ class _Verifier:
             return _unchecked(f"its twin runs on this feed, since {problem}")
         if self._stepper.no_networks:
             return _unchecked(self._stepper.no_networks)
-        form = form_of(self._stepper.bundle, block)
-        finding = self._stepper.service.check(form.request, list(inputs.values()), generated=False)
+        named = request_of(self._stepper.bundle, block)
+        finding = self._stepper.pool.check(named.request, list(inputs.values()), generated=False)
         if finding.departures:
-            first = finding.departures[0]
-            words = f"at node {form.node_name(first.node)!r}, {form.restore(first.words)}"
-            return BlockResult("network", False, words)
+            return BlockResult("network", False, named.describe(finding.departures[0]))
         if finding.unchecked:
-            return _unchecked(form.restore(finding.unchecked))
+            return _unchecked(named.restore(finding.unchecked))
         return BlockResult("network", True, "has a network that equals its twin")
 
     def _compare_on_gpu(
@@ -220,8 +218,8 @@ class _Verifier:
             allowed = self._result.allowed if self._by_user else FLOAT32
             found = [compare(*pair, allowed) for pair in zip(outputs, expected, strict=True)]
         else:
-            request = form_of(self._stepper.bundle, block).request
-            found = against_twin(self._stepper.service, request, list(inputs.values()), outputs)
+            request = request_of(self._stepper.bundle, block).request
+            found = against_twin(self._stepper.pool, request, list(inputs.values()), outputs)
         pairs = zip(block.outputs, found, strict=True)
         name, worst = max(pairs, key=lambda pair: (not pair[1].passed, pair[1].relative))
         if worst.passed and not any(own.compared for own in found):
@@ -290,7 +288,7 @@ class _Verifier:
         """Compare the tensors between blocks with the model's own tensors of the same names."""
         writers = {name: block.id for block in self._plan.blocks for name in block.outputs}
         try:
-            inner = Reference(reference.model, self._feed, self._settings, list(writers))
+            inner = Reference(reference.model, self._feed, self._config, list(writers))
         except ModelError:
             return ""
         shared = {name: to_numpy(twins[name]) for name in writers if name in inner.results}

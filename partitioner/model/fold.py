@@ -8,35 +8,36 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from partitioner.engines.cpu import OrtError, OrtModel, Settings
-from partitioner.model import limits
-from partitioner.model.extract import extract
-from partitioner.model.graph import RANDOM, Model, attribute, constant, written
-from partitioner.model.infer import attribute_key, kind_in, small_data
-from partitioner.model.kinds import Dims, numpy_type
+from partitioner import limits
+from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel
+from partitioner.graph.extract import attribute_key, extract
+from partitioner.graph.model import Model
+from partitioner.graph.nodes import attribute, constant, small_data, written
+from partitioner.ops.registry import spec_of
+from partitioner.ops.spec import Trait
+from partitioner.tensors.kinds import Dims, numpy_type
 
-# Dropout may be random; TensorRT recognises quantised weights by their Q and DQ nodes.
-_NEVER = RANDOM | {"Dropout", "QuantizeLinear", "DequantizeLinear"}
-_SETTINGS = Settings(optimise=False, threads=1)
+_CONFIG = OrtConfig(optimise=False, threads=1)
 
 Tensors = Sequence[ir.TensorProtocol]
 
 
-class Folder:
-    def __init__(self, model: Model, literal: bool) -> None:
-        """If `literal`, only Constant nodes are folded."""
-        self._model, self._literal = model, literal
+class ConstantFolder:
+    def __init__(self, model: Model, *, computes: bool) -> None:
+        """Without `computes`, only Constant nodes are folded."""
+        self._model, self._computes = model, computes
         self._known: dict[Hashable, Tensors | None] = {}
         self._room = limits.FOLDED_TOTAL_GROWTH
 
-    def __call__(self, node: ir.Node) -> Tensors | None:
+    def fold(self, node: ir.Node) -> Tensors | None:
         """One tensor per written output, or None if the node must stay."""
-        if not self._model.is_standard(node) or node.op_type in _NEVER:
+        spec = spec_of(node)
+        if not self._model.is_standard(node) or spec.random or Trait.NEVER_FOLDED in spec.traits:
             return None
         if node.op_type == "Constant":
             tensor = ir.convenience.get_const_tensor(node.outputs[0])
             return None if tensor is None else [tensor]
-        if self._literal:
+        if not self._computes:
             return None
         if (
             node.op_type in ("Shape", "Size", "Gather")
@@ -53,7 +54,7 @@ class Folder:
             return None
         if any(small_data(value) is None for value in operands):
             return self._evaluate(node)
-        data = tuple(v and (kind_in(self._model, v), small_data(v)) for v in node.inputs)
+        data = tuple(v and (self._model.kind(v), small_data(v)) for v in node.inputs)
         key = node.op_type, attribute_key(node), data, tuple(bool(v.name) for v in node.outputs)
         if key not in self._known:
             self._known[key] = self._evaluate(node)
@@ -65,7 +66,7 @@ class Folder:
         if source is None:
             return None
         if node.op_type == "Size":
-            sizes = kind_in(self._model, source).static
+            sizes = self._model.kind(source).static
             return None if sizes is None else ir.tensor(np.array(math.prod(sizes), np.int64))
         shape = node if node.op_type == "Shape" else source.producer()
         if source.const_value is not None and shape is not node:
@@ -83,14 +84,14 @@ class Folder:
     def _shape_read_by(self, node: ir.Node) -> Dims | None:
         if node.op_type != "Shape" or not self._model.is_standard(node) or node.inputs[0] is None:
             return None
-        dims = kind_in(self._model, node.inputs[0]).dims
+        dims = self._model.kind(node.inputs[0]).dims
         return None if dims is None else dims[attribute(node, "start", 0) : attribute(node, "end")]
 
     def _fits(self, node: ir.Node, operand_bytes: int) -> bool:
         """The size must be known beforehand, so that nothing huge is ever computed."""
         total = 0
         for value in written(node):
-            kind = kind_in(self._model, value)
+            kind = self._model.kind(value)
             if kind.static is None or not kind.dtype or numpy_type(kind.dtype).kind not in "biuf":
                 return False
             total += math.prod(kind.static) * numpy_type(kind.dtype).itemsize
@@ -103,10 +104,10 @@ class Folder:
         return True
 
     def _evaluate(self, node: ir.Node) -> Tensors | None:
-        outputs = {value: kind_in(self._model, value).shapeless() for value in written(node)}
+        outputs = {value: self._model.kind(value).shapeless() for value in written(node)}
         try:
             proto = extract(self._model, [node], {}, outputs)
-            session = OrtModel(proto.SerializeToString(), _SETTINGS)
+            session = OrtModel(proto.SerializeToString(), _CONFIG)
             return None if session.opaque else [ir.tensor(array) for array in session.run({})]
         except OrtError:
             return None  # it may lie in a branch that never runs

@@ -10,14 +10,13 @@ from collections.abc import Hashable
 import onnx
 import onnx_ir as ir
 
-from partitioner.model.extract import write_attributes
-from partitioner.model.graph import Model
-from partitioner.model.kinds import UNKNOWN, Kind, kind_of
-from partitioner.model.opsets import schema
-from partitioner.model.sizes import trusted
-from partitioner.model.weights import write_inline
-
-_DATA_ELEMENTS = 64  # constants this small may decide a shape
+from partitioner.graph.extract import anonymous, attribute_key
+from partitioner.graph.model import Model
+from partitioner.graph.nodes import small_data
+from partitioner.graph.opsets import schema
+from partitioner.graph.weights import write_inline
+from partitioner.ops.registry import spec_of
+from partitioner.tensors.kinds import UNKNOWN, Kind, kind_of
 
 
 class Inference:
@@ -27,10 +26,10 @@ class Inference:
         self._model = model
         self._known: dict[Hashable, list[Kind]] = {}
 
-    def __call__(self, node: ir.Node) -> list[Kind]:
+    def kinds(self, node: ir.Node) -> list[Kind]:
         """One kind per output, of a node that has no body."""
         operands = tuple(
-            None if value is None else (kind_in(self._model, value), small_data(value))
+            None if value is None else (self._model.kind(value), small_data(value))
             for value in node.inputs
         )
         key = node.op_identifier(), attribute_key(node), operands, len(node.outputs)
@@ -51,11 +50,7 @@ class Inference:
             return nothing
         data: dict[str, onnx.TensorProto] = {}
         for name, value in zip(proto.input, node.inputs, strict=True):
-            if (
-                value is not None
-                and value.const_value is not None
-                and small_data(value) is not None
-            ):
+            if value and value.const_value is not None and small_data(value) is not None:
                 write_inline(value.const_value, data.setdefault(name, onnx.TensorProto()))
         opsets = [onnx.helper.make_opsetid(*entry) for entry in model.opsets.items()]
         try:
@@ -65,33 +60,12 @@ class Inference:
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
             return nothing  # it may lie in a branch that never runs; ONNX Runtime will judge it
         kinds = [kind_of(found[name]) if name in found else UNKNOWN for name in proto.output]
-        shapes = [kind_in(model, value).dims for value in node.inputs if value is not None]
+        shapes = [model.kind(value).dims for value in node.inputs if value is not None]
+        trust = spec_of(node).trust
         return [
-            kind if kind.dims is None else kind._replace(dims=trusted(node, shapes, kind.dims))
+            kind if kind.dims is None else kind._replace(dims=trust(node, shapes, kind.dims))
             for kind in kinds
         ]
-
-
-def anonymous(model: Model, node: ir.Node) -> tuple[onnx.NodeProto, dict[str, onnx.TypeProto]]:
-    """The node with positional value names, and the types of its inputs."""
-    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
-    proto.input.extend("" if value is None else f"in{i}" for i, value in enumerate(node.inputs))
-    proto.output.extend(f"out{i}" if value.name else "" for i, value in enumerate(node.outputs))
-    write_attributes(node, proto)
-    types = {
-        name: kind_in(model, value).to_proto()
-        for name, value in zip(proto.input, node.inputs, strict=True)
-        if value is not None
-    }
-    return proto, types
-
-
-def kind_in(model: Model, value: ir.Value) -> Kind:
-    if value.const_value is not None and value not in model.kinds:
-        model.kinds[value] = Kind(
-            int(value.const_value.dtype), tuple(value.const_value.shape.numpy())
-        )
-    return model.kinds.get(value, UNKNOWN)
 
 
 def declared(value: ir.Value) -> Kind:
@@ -109,18 +83,3 @@ def either(one: Kind, other: Kind) -> Kind:
     return one._replace(
         dims=tuple(a if a == b else None for a, b in zip(one.dims, other.dims, strict=True))
     )
-
-
-def small_data(value: ir.Value) -> bytes | None:
-    tensor = value.const_value
-    if tensor is None or tensor.size > _DATA_ELEMENTS or tensor.dtype == ir.DataType.STRING:
-        return None
-    return tensor.tobytes() if tensor.size else b""
-
-
-def attribute_key(node: ir.Node) -> bytes:
-    if not node.attributes:
-        return b""
-    proto = onnx.NodeProto()
-    write_attributes(node, proto)
-    return proto.SerializeToString()

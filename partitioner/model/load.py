@@ -11,9 +11,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from partitioner import limits
 from partitioner.errors import ModelError
-from partitioner.model import limits
-from partitioner.model.protos import graphs_in, nodes_in, tensors_in
+from partitioner.protos import graphs_in, nodes_in, tensors_in
 
 Source = str | os.PathLike[str] | onnx.ModelProto
 

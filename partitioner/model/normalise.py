@@ -2,100 +2,85 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
+import msgspec
 import onnx
 import onnx_ir as ir
 
 from partitioner.errors import ModelError
+from partitioner.graph.model import Model, Names
+from partitioner.graph.nodes import Reads, bodies, is_if, name_of, walk
+from partitioner.graph.opsets import readable, schema
+from partitioner.graph.selection import Selection
 from partitioner.model.functions import inline
-from partitioner.model.graph import Model, Names, Reads, bodies, is_if, name_of, walk
-from partitioner.model.infer import kind_in
-from partitioner.model.kinds import kind_of, type_text
-from partitioner.model.lowering.mends.nan import tested_values
-from partitioner.model.lowering.rules import Lowering
-from partitioner.model.opsets import readable, schema
-from partitioner.model.protos import graphs_in, nodes_in
-from partitioner.model.signature import Port, Signature
-from partitioner.model.simplify import Simplifier
-from partitioner.model.structure import (
-    check_defined,
-    name_nodes,
-    name_values,
-    own_outputs,
-    prune,
-    sort,
-)
+from partitioner.model.load import Source, load
+from partitioner.model.simplify import simplify
+from partitioner.model.structure import check_defined, name_nodes, name_values, own_outputs, sort
+from partitioner.options import Options
+from partitioner.protos import graphs_in, nodes_in
+from partitioner.tensors.kinds import Kind, kind_of, type_text
+from partitioner.tensors.signature import Port, Signature
 
 
-def tidy(proto: onnx.ModelProto) -> Model:
+def normalise(source: Source, options: Options, *, fold: bool = True) -> Model:
+    """Without `fold`, nothing is computed ahead: only Constant nodes become constants."""
+    model = simplify(tidy(source, options), options, fold=fold)
+    pairs = zip(model.signature.outputs, model.graph.outputs, strict=True)
+    outputs = [_refined(port, model.kind(value)) for port, value in pairs]
+    signature = msgspec.structs.replace(model.signature, outputs=outputs)
+    return dataclasses.replace(model, signature=signature)
+
+
+def tidy(source: Source, options: Options) -> Model:
     """Sort, inline and name. Every node that the user wrote, or its inlined body, remains."""
-    proto, notes = readable(proto)
-    input_types = {info.name: (Port.of(info), kind_of(info.type)) for info in proto.graph.input}
+    proto, notes = readable(load(source))
+    ports = {info.name: Port.of(info) for info in proto.graph.input}
+    kinds = {info.name: kind_of(info.type) for info in proto.graph.input}
     outputs = [Port.of(info) for info in proto.graph.output]
     imported = _import(proto)
-    graph, node_names = imported.graph, Names()
+    graph = imported.graph
     frozen = [name_of(value) for value in graph.inputs if value.const_value is not None]
     inputs = [value for value in graph.inputs if value.const_value is None]
     graph.inputs.clear()
     graph.inputs.extend(inputs)
-    name_nodes(walk(graph), node_names)
-    reads = Reads()
-    sort(graph, reads)
-    check_defined(graph, reads)
-    if imported.functions:
-        inline(imported)
-        name_nodes(walk(graph), node_names := Names())
-
-    added = own_outputs(graph, keep_inputs=True)
-    for body in [body for node in walk(graph) for body in bodies(node)]:
-        added += own_outputs(body)
-    names = Names()
-    name_values(graph, names)
-    name_nodes(added, node_names)
-    for node in walk(graph):  # later names come from one pool, which must avoid both sets
-        if name_of(node) not in names:
-            names.claim(name_of(node))
-
+    names = _arrange(imported)
+    functions = proto.functions if _calls(imported) else ()
     model = Model(
         graph=graph,
         opsets={"": 13, **imported.opset_imports},
-        functions={(f.domain, f.name, f.overload): f for f in proto.functions}
-        if _calls(imported)
-        else {},
-        kinds={value: input_types[name_of(value)][1] for value in inputs},
-        signature=Signature([input_types[name_of(value)][0] for value in inputs], outputs, frozen),
+        functions={(own.domain, own.name, own.overload): own for own in functions},
+        kinds={value: kinds[name_of(value)] for value in inputs},
+        signature=Signature([ports[name_of(value)] for value in inputs], outputs, frozen),
         names=names,
+        selection=Selection(graph, options),
         notes=notes,
     )
     _check_nodes(model)
     return model
 
 
-def simplify(
-    model: Model,
-    keep: Callable[[ir.Node], bool],
-    *,
-    dequantize: bool = False,
-    halving: bool = False,
-    literal: bool = False,
-) -> None:
-    """Fold, lower and prune in place. Nodes for which `keep` is true are not lowered.
-
-    If `literal`, nothing is computed ahead: only Constant nodes become constants.
-    """
-    prune(model.graph)
-    model.tested = tested_values(model.graph)
-    Simplifier(model, Lowering(model, keep, dequantize=dequantize, halving=halving), literal)(
-        model.graph
-    )
-    prune(model.graph)
-    model.signature.outputs[:] = [
-        _refined(port, model, value)
-        for port, value in zip(model.signature.outputs, model.graph.outputs, strict=True)
-    ]
+def _arrange(imported: ir.Model) -> Names:
+    """Returns the names of all nodes and values."""
+    graph, reads = imported.graph, Reads()
+    name_nodes(walk(graph), node_names := Names())
+    sort(graph, reads)
+    check_defined(graph, reads)
+    if imported.functions:
+        inline(imported)
+        name_nodes(walk(graph), node_names := Names())
+    added = own_outputs(graph, keep_inputs=True)
+    for body in [body for node in walk(graph) for body in bodies(node)]:
+        added += own_outputs(body)
+    name_values(graph, names := Names())
+    name_nodes(added, node_names)
+    for node in walk(graph):  # later names come from one pool, which must avoid both sets
+        if name_of(node) not in names:
+            names.claim(name_of(node))
+    return names
 
 
 def _import(proto: onnx.ModelProto) -> ir.Model:
@@ -173,9 +158,8 @@ def _check_nodes(model: Model) -> None:
             )
 
 
-def _refined(port: Port, model: Model, value: ir.Value) -> Port:
+def _refined(port: Port, kind: Kind) -> Port:
     """An output as ONNX Runtime reports it: what is declared, completed by what is inferred."""
-    kind = kind_in(model, value)
     type_ = str(kind) if kind.known else port.type
     if kind.dims is None:
         return Port(port.name, type_, port.shape, port.ranked)

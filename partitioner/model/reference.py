@@ -7,11 +7,11 @@ from pathlib import Path
 
 import onnx
 
-from partitioner.engines.cpu import OrtError, OrtModel, Settings
+from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel
 from partitioner.errors import ModelError
+from partitioner.graph.opsets import readable
 from partitioner.model.load import Source, load
-from partitioner.model.opsets import readable
-from partitioner.model.protos import tensors_in
+from partitioner.protos import tensors_in
 
 
 class NotRunnable(ModelError):
@@ -26,17 +26,17 @@ class NotRunnable(ModelError):
         super().__init__(f"ONNX Runtime cannot load the model: {str(error).rstrip('.')}; {remedy}")
 
 
-def reference_model(source: Source, settings: Settings) -> OrtModel:
+def reference_model(source: Source, config: OrtConfig) -> OrtModel:
     """The file as it is, or, if ONNX Runtime does not read that, at an opset that it does."""
     try:
         if isinstance(source, onnx.ModelProto):
-            return OrtModel(source.SerializeToString(), settings, Path.cwd())
-        return OrtModel(Path(source).expanduser(), settings)
+            return OrtModel(source.SerializeToString(), config, Path.cwd())
+        return OrtModel(Path(source).expanduser(), config)
     except OrtError:
-        return reference_with(source, (), settings)
+        return reference_with(source, (), config)
 
 
-def reference_with(source: Source, tensors: Iterable[str], settings: Settings) -> OrtModel:
+def reference_with(source: Source, tensors: Iterable[str], config: OrtConfig) -> OrtModel:
     """With further outputs: those of `tensors` that the model's top level has."""
     proto = readable(load(source))[0]
     inner = {name for node in proto.graph.node for name in node.output}.difference(
@@ -58,4 +58,4 @@ def reference_with(source: Source, tensors: Iterable[str], settings: Settings) -
                     if Path(entry.value).is_relative_to(folder)
                     else entry.value
                 )
-    return OrtModel(proto.SerializeToString(), settings, folder)
+    return OrtModel(proto.SerializeToString(), config, folder)

@@ -6,13 +6,13 @@ each body is visited once.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from partitioner.model.fold import Folder
-from partitioner.model.graph import (
-    Model,
+from partitioner.graph.model import Model, Names
+from partitioner.graph.nodes import (
     bodies,
     branches,
     constant,
@@ -22,34 +22,73 @@ from partitioner.model.graph import (
     name_of,
     written,
 )
-from partitioner.model.infer import Inference, declared, either, kind_in
-from partitioner.model.kinds import Kind
+from partitioner.model.fold import ConstantFolder
+from partitioner.model.infer import Inference, declared, either
+from partitioner.model.lower import Lowerer
+from partitioner.model.nan import tested_values
+from partitioner.model.structure import prune
+from partitioner.notes import Note, Topic
+from partitioner.ops.emit import Circumstances, NewValues
+from partitioner.ops.registry import in_tensorrt
+from partitioner.options import Options
+from partitioner.tensors.kinds import Kind
 
-Replacement = tuple[Sequence[ir.Node], Sequence[ir.Value | None]]  # a value per old output
-Lower = Callable[[ir.Node], Replacement | None]
+_UNFOLDED = "constants were not folded, because ONNX Runtime refused the folded model"
 
 
-class Simplifier:
-    def __init__(self, model: Model, lower: Lower, literal: bool) -> None:
-        self._model, self._lower = model, lower
-        self._infer, self._fold = Inference(model), Folder(model, literal)
+def simplify(model: Model, options: Options, *, fold: bool) -> Model:
+    """The result takes over the model's graph."""
+    prune(model.graph)
+    kinds, names, tested = dict(model.kinds), Names(model.names), tested_values(model.graph)
+    model = dataclasses.replace(model, kinds=kinds, names=names)
+    around = Circumstances(model, names, tested, options.precision == "fp16", in_tensorrt)
+    lowerer = Lowerer(around, dequantize=options.dequantize)
+    _Pass(model, kinds, names, ConstantFolder(model, computes=fold), lowerer).visit(model.graph)
+    prune(model.graph)
+    return dataclasses.replace(
+        model,
+        notes=[*model.notes, *([] if fold else [Note(Topic.FOLDING, _UNFOLDED)])],
+        declines=lowerer.declines,
+        serves=lowerer.serves,
+        tests_for_nan=bool(tested),
+        dequantised=lowerer.dequantised,
+    )
 
-    def __call__(self, graph: ir.Graph) -> None:
-        kinds = self._model.kinds
+
+class _Pass:
+    def __init__(
+        self,
+        model: Model,
+        kinds: dict[ir.Value, Kind],
+        names: Names,
+        folder: ConstantFolder,
+        lowerer: Lowerer,
+    ) -> None:
+        """`kinds` and `names` are the model's own, which this pass adds to."""
+        self._model, self._kinds, self._names = model, kinds, names
+        self._inference, self._folder, self._lowerer = Inference(model), folder, lowerer
+
+    def visit(self, graph: ir.Graph) -> None:
         for node in graph:
             if node.attributes and bodies(node):
                 self._control_flow(graph, node)
                 continue
-            kinds.update(zip(node.outputs, self._infer(node), strict=True))
-            if (tensors := self._fold(node)) is not None:
+            self._kinds.update(zip(node.outputs, self._inference.kinds(node), strict=True))
+            if (tensors := self._folder.fold(node)) is not None:
                 self._freeze(graph, node, tensors)
-            elif (replacement := self._lower(node)) is not None:
-                self._replace(graph, node, *replacement)
+            else:
+                self._lower(graph, node)
+
+    def _lower(self, graph: ir.Graph, node: ir.Node) -> bool:
+        if (replacement := self._lowerer.lower(node)) is not None:
+            _insert(graph, node, *replacement)
+            detach(node, with_bodies=False)  # its replacement has taken them
+        return replacement is not None
 
     def _freeze(self, graph: ir.Graph, node: ir.Node, tensors: Sequence[ir.TensorProtocol]) -> None:
-        names = self._model.names
+        names = self._names
         for value, tensor in zip(written(node), tensors, strict=True):
-            self._model.kinds[value] = Kind(int(tensor.dtype), tuple(tensor.shape.numpy()))
+            self._kinds[value] = Kind(int(tensor.dtype), tuple(tensor.shape.numpy()))
             if not value.is_graph_output():
                 value.const_value = tensor
                 continue
@@ -58,61 +97,56 @@ class Simplifier:
             name = node.name if value is node.outputs[0] else names.claim(name_of(node))
             copy = ir.Value(name=value.name, type=value.type, shape=value.shape)
             graph.insert_before(node, ir.node("Identity", [stored], outputs=[copy], name=name))
-            self._model.kinds[copy] = self._model.kinds[value]
+            self._kinds[copy] = self._kinds[value]
             for index, output in enumerate(graph.outputs):
                 if output is value:
                     graph.outputs[index] = copy
             value.replace_all_uses_with(stored)
         detach(node)
 
-    def _replace(
-        self,
-        graph: ir.Graph,
-        node: ir.Node,
-        nodes: Sequence[ir.Node],
-        results: Sequence[ir.Value | None],
-    ) -> None:
-        """Each result must be written by one of `nodes`."""
-        graph.insert_after(node, nodes)
-        for old, new in zip(node.outputs, results, strict=False):
-            if new is not None and old.name:
-                new.name, new.type, new.shape = old.name, old.type, old.shape
-                old.replace_all_uses_with(new, replace_graph_outputs=True)
-        detach(node)
-
     def _control_flow(self, graph: ir.Graph, node: ir.Node) -> None:
-        model = self._model
-        if (
-            is_if(node)
-            and (condition := constant(node.inputs[0])) is not None
-            and condition.size == 1
-        ):
+        condition = constant(node.inputs[0]) if is_if(node) else None
+        if condition is not None and condition.size == 1:
             taken = branches(node)[0 if condition.item() else 1]
             nodes, results = list(taken), list(taken.outputs)
             taken.outputs.clear()
             taken.remove(nodes)
-            self._replace(graph, node, nodes, results)
+            _insert(graph, node, nodes, results)
+            detach(node)
             return
         if not is_settled(node):  # or it replaces a node whose bodies have been visited
             for body in bodies(node):
-                model.kinds.update(zip(body.inputs, self._body_inputs(node, body), strict=True))
-                self(body)
-            if (replacement := self._lower(node)) is not None:
-                self._replace(graph, node, *replacement)
+                self._kinds.update(zip(body.inputs, self._body_inputs(node, body), strict=True))
+                self.visit(body)
+            if self._lower(graph, node):
                 return
-        kinds = [[kind_in(model, value) for value in body.outputs] for body in bodies(node)]
-        found = [declared(value) for value in node.outputs]
-        if is_if(node):
-            found = [either(*pair) for pair in zip(*kinds, strict=False)]
-        elif model.is_standard(node) and node.op_type in ("Loop", "Scan"):
-            found = [kind.shapeless() for kind in kinds[0][node.op_type == "Loop" :]]
-        model.kinds.update(zip(node.outputs, found, strict=False))
+        self._kinds.update(zip(node.outputs, self._results(node), strict=False))
+
+    def _iterates(self, node: ir.Node) -> bool:
+        return self._model.is_standard(node) and node.op_type in ("Loop", "Scan")
 
     def _body_inputs(self, node: ir.Node, body: ir.Graph) -> list[Kind]:
         """A carried value may change shape from one iteration to the next, whatever it declares."""
         found = [declared(value) for value in body.inputs]
-        if self._model.is_standard(node) and node.op_type in ("Loop", "Scan"):
-            for index, value in enumerate(node.inputs[: len(found)]):
-                if value is not None and not found[index].known and len(node.inputs) == len(found):
-                    found[index] = kind_in(self._model, value).shapeless()
+        if self._iterates(node) and len(node.inputs) == len(found):
+            for index, value in enumerate(node.inputs):
+                if value is not None and not found[index].known:
+                    found[index] = self._model.kind(value).shapeless()
         return found
+
+    def _results(self, node: ir.Node) -> list[Kind]:
+        kinds = [[self._model.kind(value) for value in body.outputs] for body in bodies(node)]
+        if is_if(node):
+            return [either(*pair) for pair in zip(*kinds, strict=False)]
+        if self._iterates(node):  # a Loop's body returns its condition first
+            return [kind.shapeless() for kind in kinds[0][node.op_type == "Loop" :]]
+        return [declared(value) for value in node.outputs]
+
+
+def _insert(graph: ir.Graph, old: ir.Node, nodes: Sequence[ir.Node], results: NewValues) -> None:
+    """Let `nodes`, which write `results`, serve the readers of `old`."""
+    graph.insert_after(old, nodes)
+    for value, new in zip(old.outputs, results, strict=False):
+        if new is not None and value.name:
+            new.name, new.type, new.shape = value.name, value.type, value.shape
+            value.replace_all_uses_with(new, replace_graph_outputs=True)

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from partitioner.detector.order import CycleError, topological_order
 from partitioner.errors import ModelError
-from partitioner.model.graph import Names, Reads, bodies, detach, name_of, walk
-
-# Unread optional outputs that are safe to drop, and that TensorRT would refuse.
-_TRIMMED = frozenset({"Dropout", "LayerNormalization", "MaxPool"})
+from partitioner.graph.model import Names
+from partitioner.graph.nodes import Reads, bodies, detach, name_of, walk
+from partitioner.ops.registry import spec_of
+from partitioner.ops.spec import Trait
 
 
 def sort(graph: ir.Graph, reads: Reads) -> None:
@@ -23,7 +23,7 @@ def sort(graph: ir.Graph, reads: Reads) -> None:
     position = {value: index for index, node in enumerate(nodes) for value in node.outputs}
     try:
         order = topological_order(
-            [[position[value] for value in reads(node) if value in position] for node in nodes]
+            [[position[value] for value in reads.of(node) if value in position] for node in nodes]
         )
     except CycleError as error:
         members = [f"{nodes[index].name!r} ({nodes[index].op_type})" for index in error.members]
@@ -111,7 +111,7 @@ def prune(graph: ir.Graph) -> set[ir.Value]:
         if live.isdisjoint(node.outputs):
             detach(node)
             continue
-        if node.op_type in _TRIMMED and node.domain == "" and live.isdisjoint(node.outputs[1:]):
+        if Trait.OPTIONAL_OUTPUTS in spec_of(node).traits and live.isdisjoint(node.outputs[1:]):
             node.resize_outputs(1)
         live.update(value for value in node.inputs if value is not None)
         for body in bodies(node):

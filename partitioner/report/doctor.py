@@ -26,15 +26,15 @@ _ONE_RUNTIME = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnx
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     subject: str
     fine: bool
     words: str
     fix: str = ""
 
 
-def examine() -> Iterator[Finding]:
-    yield Finding(
+def examine() -> Iterator[Diagnosis]:
+    yield Diagnosis(
         "partitioner",
         True,
         f"{partitioner.__version__} on Python {platform.python_version()}, "
@@ -44,7 +44,7 @@ def examine() -> Iterator[Finding]:
     try:
         gpu = gpu_info(0)
     except PartitionerError as error:
-        yield Finding(
+        yield Diagnosis(
             "GPU",
             False,
             f"{error}, so bundles run on the CPU",
@@ -54,7 +54,7 @@ def examine() -> Iterator[Finding]:
         yield from _gpu(gpu)
     for name, title in flavour.TITLES.items():
         if flavour.installed(name):
-            yield Finding(title, True, _version(flavour.MODULES[name]) or "installed")
+            yield Diagnosis(title, True, _version(flavour.MODULES[name]) or "installed")
     runtime = list(_onnx_runtime(gpu))
     yield from runtime
     if runtime[0].fine:
@@ -68,12 +68,12 @@ def _version(distribution: str) -> str | None:
     return None
 
 
-def _gpu(gpu: GpuInfo) -> Iterator[Finding]:
+def _gpu(gpu: GpuInfo) -> Iterator[Diagnosis]:
     words = f"{gpu.name}, sm_{gpu.capability}, {gpu.memory / 2**30:.0f} GiB"
     if gpu.capability in _RTX_CAPABILITIES or flavour.installed("classic"):
-        yield Finding("GPU", True, words)
+        yield Diagnosis("GPU", True, words)
     else:
-        yield Finding(
+        yield Diagnosis(
             "GPU",
             False,
             f"{words}, which TensorRT-RTX does not support",
@@ -81,7 +81,7 @@ def _gpu(gpu: GpuInfo) -> Iterator[Finding]:
         )
     words = f"supports CUDA {gpu.cuda}"
     recent = gpu.driver >= _CUDA_NEEDED
-    yield Finding(
+    yield Diagnosis(
         "Driver",
         recent,
         words if recent else f"{words}, and CUDA 13 is needed",
@@ -89,39 +89,45 @@ def _gpu(gpu: GpuInfo) -> Iterator[Finding]:
     )
 
 
-def _onnx_runtime(gpu: GpuInfo | None) -> Iterator[Finding]:
+def _onnx_runtime(gpu: GpuInfo | None) -> Iterator[Diagnosis]:
     try:
         import onnx
 
-        from partitioner.engines import cpu
+        from partitioner.engines import onnx_runtime
     except (ImportError, AttributeError) as error:
-        yield Finding(
+        yield Diagnosis(
             "ONNX Runtime", False, f"cannot be imported ({error}), so nothing works", _ONE_RUNTIME
         )
         return
-    yield Finding(
-        "ONNX Runtime", True, f"{cpu.VERSION}; it lists {', '.join(cpu.available_providers())}"
+    yield Diagnosis(
+        "ONNX Runtime",
+        True,
+        f"{onnx_runtime.VERSION}; it lists {', '.join(onnx_runtime.available_providers())}",
     )
     if _version("onnxruntime") and _version("onnxruntime-gpu"):
-        yield Finding(
+        yield Diagnosis(
             "ONNX Runtime",
             False,
             "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other",
             _ONE_RUNTIME,
         )
     fixes = {
-        cpu.CUDA: 'pip install "onnxruntime-gpu[cuda,cudnn]"',
-        cpu.TENSORRT: 'pip install "tensorrt<11"',
+        onnx_runtime.CUDA: 'pip install "onnxruntime-gpu[cuda,cudnn]"',
+        onnx_runtime.TENSORRT: 'pip install "tensorrt<11"',
     }
-    for provider, fix in fixes.items() if gpu is not None else ():
+    if gpu is None:
+        return
+    for provider, fix in fixes.items():
         loads = False
-        with contextlib.suppress(cpu.OrtError):
+        with contextlib.suppress(onnx_runtime.OrtError):
             trial = onnx.parser.parse_model(_TRIAL).SerializeToString()
             loads = (
-                cpu.OrtModel(trial, cpu.Settings(providers=(provider, cpu.CPU))).provider
+                onnx_runtime.OrtModel(
+                    trial, onnx_runtime.OrtConfig(providers=(provider, onnx_runtime.CPU))
+                ).provider
                 == provider
             )
-        yield Finding(
+        yield Diagnosis(
             provider,
             loads,
             "loads" if loads else "does not load, so `bench` cannot compare with it",
@@ -129,7 +135,7 @@ def _onnx_runtime(gpu: GpuInfo | None) -> Iterator[Finding]:
         )
 
 
-def _trial(gpu: GpuInfo | None) -> Iterator[Finding]:
+def _trial(gpu: GpuInfo | None) -> Iterator[Diagnosis]:
     """Really build a one-node model, and run it."""
     import numpy as np
     import onnx
@@ -145,14 +151,14 @@ def _trial(gpu: GpuInfo | None) -> Iterator[Finding]:
                 onnx.parser.parse_model(_TRIAL), bundle, strategy="fewest", no_cache=True
             )
         except PartitionerError as error:
-            yield Finding("Building", False, str(error), flavour.INSTALL["rtx"])
+            yield Diagnosis("Building", False, str(error), flavour.INSTALL["rtx"])
             return
         if not plan.summary.engines:
-            yield Finding(
+            yield Diagnosis(
                 "Building", False, f"{plan.toolchain} refused a Relu: {plan.fallbacks[0].detail}"
             )
             return
-        yield Finding("Building", True, f"{plan.toolchain} built an engine")
+        yield Diagnosis("Building", True, f"{plan.toolchain} built an engine")
         if gpu is None:
             return
         try:
@@ -160,21 +166,21 @@ def _trial(gpu: GpuInfo | None) -> Iterator[Finding]:
                 x = np.array([[-1, 2], [3, -4]], np.float32)
                 right = np.array_equal(session.run(None, {"x": x})[0], np.maximum(x, 0))
         except PartitionerError as error:
-            yield Finding("Running", False, str(error))
+            yield Diagnosis("Running", False, str(error))
         else:
-            yield Finding(
+            yield Diagnosis(
                 "Running",
                 right,
                 f"the engine ran on the GPU, with {'the right' if right else 'a wrong'} result",
             )
 
 
-def _kernels(gpu: GpuInfo | None) -> Finding:
+def _kernels(gpu: GpuInfo | None) -> Diagnosis:
     from partitioner.kernels.compiler import compile_kernels
 
     capability = 80 if gpu is None else gpu.capability
     try:
         compile_kernels(capability)
     except PartitionerError as error:
-        return Finding("Kernels", False, str(error))
-    return Finding("Kernels", True, f"NVRTC compiled them for sm_{capability}")
+        return Diagnosis("Kernels", False, str(error))
+    return Diagnosis("Kernels", True, f"NVRTC compiled them for sm_{capability}")

@@ -1,7 +1,7 @@
 "use strict";
 // Everything from the model reaches the page through textContent.
 
-const { title, plan } = JSON.parse(document.getElementById("data").textContent);
+const { title, plan, gpuDevices } = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 const tensors = new Map(Object.entries(plan.tensors));
 const origins = new Map(Object.entries(plan.origins));
@@ -57,7 +57,7 @@ function drawGraph() {
   const port = (id, inputs, outputs) => ({ id, device: "port", inputs, outputs, branches: [] });
   const names = (ports) => ports.map((entry) => entry.name);
   const rows = [port("Inputs", [], names(plan.signature.inputs)), ...blocks, port("Outputs", names(plan.signature.outputs), [])];
-  const onGpu = (row) => row.device === "tensorrt" || row.device === "cuda";
+  const onGpu = (row) => gpuDevices.includes(row.device);
   const graph = byId("graph");
   graph.setAttribute("viewBox", `0 0 ${WIDTH} ${TOP + rows.length * ROW}`);
   shape(graph, "text", { x: 80, y: 24, "font-weight": 600 }, "Host");

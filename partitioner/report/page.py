@@ -8,6 +8,7 @@ import json
 from importlib import resources
 from string import Template
 
+from partitioner.backends import BY_DEVICE
 from partitioner.bundle.format import Plan
 
 
@@ -17,8 +18,8 @@ def render(plan: Plan, title: str) -> str:
         (folder / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
     )
     # With "<" escaped, no name can end the script element that holds the data.
-    data = json.dumps({"title": title, "plan": plan.to_dict()}, separators=(",", ":")).replace(
-        "<", "\\u003c"
-    )
+    on_gpu = [backend.device for backend in BY_DEVICE.values() if backend.on_gpu]
+    document = {"title": title, "plan": plan.to_dict(), "gpuDevices": on_gpu}
+    data = json.dumps(document, separators=(",", ":")).replace("<", "\\u003c")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return Template(page).substitute(style=style, script=script, data=data, digest=digest)

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from partitioner.bundle.format import Block, Fallback, Plan, all_blocks
+from partitioner.reasons import Reason
 from partitioner.report.text import byte_size, duration, print_table, printable
 
 _BLOCKS_SHOWN = 60
@@ -53,8 +54,8 @@ def _lines(plan: Plan) -> Iterator[str]:
     summary, flat = plan.summary, list(all_blocks(plan.blocks))
     cached = f", {summary.cache_hits} from the cache" if summary.cache_hits else ""
     yield f"Engines:    {summary.engines} (lower bound {summary.engine_lower_bound}){cached}"
-    yield from _checks([block for block in flat if block.engine is not None])
-    if kernels := sum(block.device == "cuda" for block in flat):
+    yield from _checks([block for block in flat if block.backend.has_engine])
+    if kernels := sum(block.backend.has_kernel for block in flat):
         yield f"Kernels:    {kernels}"
     share = min(summary.gpu_flop_share, 0.999) if plan.fallbacks else summary.gpu_flop_share
     yield f"On the GPU: {share:.1%} of FLOPs"
@@ -85,9 +86,8 @@ def _lines(plan: Plan) -> Iterator[str]:
     for reason, group in sorted(groups.items(), key=lambda item: -len(item[1])):
         yield f"  {reason} ({len(group)}): {_counted(fallback.op for fallback in group)}"
         first = {fallback.op: fallback for fallback in reversed(group)}
-        for op, _ in Counter(fallback.op for fallback in group).most_common(
-            1 if reason == "unprofitable" else _EXAMPLES
-        ):
+        examples = 1 if reason == Reason.UNPROFITABLE else _EXAMPLES
+        for op, _ in Counter(fallback.op for fallback in group).most_common(examples):
             yield f"    {first[op].node}: {first[op].detail}"
     if plan.advice:
         yield "Advice, by predicted gain:"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from partitioner.bundle.format import Block
 from partitioner.engines.runner import EngineFailure
-from partitioner.runtime.record import Record, Span, Warner
+from partitioner.notes import Warner
+from partitioner.runtime.record import Record, Span
 
 
 class Failures:
@@ -14,7 +15,7 @@ class Failures:
         self.strict = strict  # no twin may stand in for a failed engine
         self.reasons: dict[str, str] = {}  # by block
         self.total = False  # no block is left on the GPU
-        self._blocks = [block for block in blocks if block.device != "cpu"]
+        self._blocks = [block for block in blocks if block.backend.on_gpu]
 
     def add(self, block: Block, failure: EngineFailure) -> None:
         if self.strict:
@@ -23,15 +24,15 @@ class Failures:
             self.reasons.setdefault(name, str(failure))
         self.total = len(self.reasons) == len(self._blocks)
 
-    def warn_of(self, block: Block, warn: Warner) -> None:
+    def warn_of(self, block: Block, warner: Warner) -> None:
         names = self._sharers(block)
         which = f"block {block.id} runs" if len(names) == 1 else f"blocks {', '.join(names)} run"
-        warn(str(block.engine), f"{which} on the CPU from now on: {self.reasons[block.id]}")
+        warner.warn(str(block.engine), f"{which} on the CPU from now on: {self.reasons[block.id]}")
 
-    def warn_of_all(self, warn: Warner) -> None:
+    def warn_of_all(self, warner: Warner) -> None:
         for block in self._blocks:
             if block.id in self.reasons:
-                self.warn_of(block, warn)
+                self.warn_of(block, warner)
 
     def _sharers(self, block: Block) -> list[str]:
         return [other.id for other in self._blocks if other.engine == block.engine]
@@ -40,12 +41,12 @@ class Failures:
 class Detour:
     """The step before a twin that was scheduled in place of a failed engine. It says why."""
 
-    def __init__(self, block: Block, failures: Failures, warn: Warner) -> None:
-        self._block, self._failures, self._warn = block, failures, warn
+    def __init__(self, block: Block, failures: Failures, warner: Warner) -> None:
+        self._block, self._failures, self._warner = block, failures, warner
 
     def run(self, record: Record) -> None:
         record.detours[self._block.id] = self._failures.reasons[self._block.id]
-        self._failures.warn_of(self._block, self._warn)
+        self._failures.warn_of(self._block, self._warner)
 
     def trace(self, record: Record, spans: list[Span]) -> None:
         self.run(record)

@@ -1,14 +1,13 @@
-"""What happened in one call, and the warnings about it."""
+"""What happened in one call."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from partitioner.backends import ONNX_RUNTIME
 from partitioner.bundle.format import Block
-from partitioner.errors import PartitionerWarning
 
 
 class Placement(NamedTuple):
@@ -37,31 +36,21 @@ class Record:
     may_capture: bool = False  # only in a warm-up
 
     def placements(self, blocks: list[Block], host: str) -> Iterator[Placement]:
+        """`host` is where ONNX Runtime runs the CPU blocks."""
         for block in blocks:
-            reason = "" if block.device == "cpu" else self.detours.get(block.id, self.off_gpu)
-            on_host = "cpu" if block.branches or block.device != "cpu" else host
-            yield Placement(
-                block.id,
-                block.device,
-                on_host if reason or block.device == "cpu" else block.device,
-                reason,
-            )
+            backend, reason = block.backend, ""
+            device = block.device if backend.on_gpu or backend.has_regions else host
+            if backend.on_gpu and (reason := self.detours.get(block.id, self.off_gpu)):
+                device = ONNX_RUNTIME.device
+            yield Placement(block.id, block.device, device, reason)
             if block.id in self.taken:
                 yield from self.placements(block.branches[self.taken[block.id]].blocks, host)
 
 
-class Warner:
-    """Warns once per subject, or every time if the caller has made the warning an error."""
+class Step(Protocol):
+    """One entry of a schedule."""
 
-    def __init__(self, *, silent: bool = False) -> None:
-        self._silent = silent
-        self._said: dict[str, object] = {}
+    def run(self, record: Record) -> None: ...
 
-    def __call__(self, subject: str, words: str) -> None:
-        turn = object()  # of several threads, one sets it
-        if not self._silent and self._said.setdefault(subject, turn) is turn:
-            try:
-                warnings.warn(words, PartitionerWarning, stacklevel=2)
-            except PartitionerWarning:
-                del self._said[subject]
-                raise
+    def trace(self, record: Record, spans: list[Span]) -> None:
+        """Run, waiting for and timing each part."""

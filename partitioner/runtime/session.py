@@ -16,13 +16,15 @@ from partitioner.bundle.reader import Bundle
 from partitioner.engines.runner import UnsupportedGpu
 from partitioner.errors import DeviceError, FeedError, OptionError
 from partitioner.kernels.device import DeadContext, death_of, open_device
-from partitioner.model.signature import FeedChecker, Port, on_gpu, unknown_name
-from partitioner.planning.options import PathLike, libraries
-from partitioner.planning.ranges import InputRange
-from partitioner.planning.shapes.synthesis import OPT, synthesise
-from partitioner.runtime.lanes import Call, GpuLane, HostLane, LanePool
-from partitioner.runtime.record import Placement, Record, Span, Warner
-from partitioner.runtime.resources import GpuCode, HostModels
+from partitioner.notes import Warner
+from partitioner.paths import PathLike, libraries
+from partitioner.runtime.gpu_code import GpuCode
+from partitioner.runtime.host_models import HostModels
+from partitioner.runtime.lane_pool import LanePool
+from partitioner.runtime.lanes import Call, GpuLane, HostLane
+from partitioner.runtime.record import Placement, Record, Span
+from partitioner.tensors.signature import FeedChecker, Port, on_gpu, unknown_name
+from partitioner.tensors.synthesis import OPT, synthesise
 
 _T = TypeVar("_T")
 
@@ -64,13 +66,11 @@ class InferenceSession:
             _whole_number(name, value, least)
         opened = Bundle(bundle)
         plan = self._plan = opened.plan
-        self._strict, self._warn, self._latest = device == "cuda", Warner(), threading.local()
-        self._check, self._output_names = (
-            FeedChecker(plan.signature),
-            [port.name for port in plan.signature.outputs],
-        )
+        self._strict, self._warner, self._latest = device == "cuda", Warner(), threading.local()
+        self._checker = FeedChecker(plan.signature)
+        self._output_names = [port.name for port in plan.signature.outputs]
         models = HostModels(opened, libraries(custom_op_libraries), threads)
-        self._host = LanePool(partial(HostLane, plan, models, self._warn), max_concurrency)
+        self._host = LanePool(partial(HostLane, plan, models.of, self._warner), max_concurrency)
         self._gpu: LanePool | None = None
         self._code: GpuCode | None = None
         self._off_gpu = 'device="cpu" was asked for'
@@ -80,21 +80,15 @@ class InferenceSession:
                 models.use_cuda(device_id)
             except DeviceError as error:
                 self._give_up("provider", error, "the fallback blocks run on the CPU")
-        self._host_device = models.device
-        needs_gpu = any(block.device != "cpu" for block in all_blocks(plan.blocks))
+        self._host_on_cuda = models.on_cuda
+        needs_gpu = any(block.backend.on_gpu for block in all_blocks(plan.blocks))
         if device == "cuda" or (device == "auto" and needs_gpu):
             try:
                 cache = None if no_cache else Cache(cache_dir)
-                self._open_gpu(
-                    opened,
-                    models,
-                    device_id,
-                    backend,
-                    libraries(plugin_libraries),
-                    cache,
-                    cuda_graphs,
-                    max_concurrency,
-                )
+                plugins, gpu = libraries(plugin_libraries), open_device(device_id, backend)
+                code = GpuCode(opened, gpu, plugins, cache, strict=self._strict)
+                make_lane = partial(GpuLane, plan, models.of, self._warner, code, cuda_graphs)
+                self._gpu, self._code = _opened(LanePool(make_lane, max_concurrency), code), code
             except DeviceError as error:
                 self._off_gpu = str(error)
                 self._give_up("gpu", error, "every block runs on the CPU")
@@ -106,7 +100,7 @@ class InferenceSession:
         self._close.atexit = self._gpu is not None
         if self._code is not None:
             try:
-                self._code.failures.warn_of_all(self._warn)
+                self._code.failures.warn_of_all(self._warner)
             except BaseException:
                 self.close()
                 raise
@@ -161,9 +155,8 @@ class InferenceSession:
     def placements(self) -> list[Placement]:
         """Where each block really ran in this thread's latest call."""
         record: Record | None = getattr(self._latest, "record", None)
-        return (
-            [] if record is None else list(record.placements(self._plan.blocks, self._host_device))
-        )
+        host = "onnxruntime-cuda" if self._host_on_cuda else "cpu"
+        return [] if record is None else list(record.placements(self._plan.blocks, host))
 
     def profile(self, input_feed: Mapping[str, Any]) -> list[Span]:
         """Run once, waiting for and timing each block and copy. That is slower than `run`."""
@@ -183,11 +176,7 @@ class InferenceSession:
         _choice("output_device", output_device, ("cpu", "cuda"))
         _whole_number("concurrency", concurrency, 1)
         if not feeds:
-            ranges = {
-                name: InputRange(span, [None] * len(span[0]))
-                for name, span in self._plan.input_ranges.items()
-            }
-            feeds = (synthesise(self._plan.signature, ranges, [], OPT),)
+            feeds = (synthesise(self._plan.signature, self._plan.input_ranges, [], OPT),)
         calls = [self._read(feed, None, output_device == "cuda") for feed in feeds]
 
         def warm(pool: LanePool, call: Call, off_gpu: str) -> None:
@@ -203,38 +192,15 @@ class InferenceSession:
         if self._close.detach():
             _close(self._host, self._gpu, self._code, wait=True)
             if self._code is not None:
-                self._code.warn_of_background_errors(self._warn)
-
-    def _open_gpu(
-        self,
-        bundle: Bundle,
-        models: HostModels,
-        index: int,
-        backend: str,
-        plugins: tuple[str, ...],
-        cache: Cache | None,
-        graphs: bool,
-        limit: int,
-    ) -> None:
-        code = GpuCode(bundle, open_device(index, backend), plugins, cache, strict=self._strict)
-        pool = LanePool(partial(GpuLane, bundle.plan, models, self._warn, code, graphs), limit)
-        try:
-            pool.give_back(pool.take())
-            if code.failures.total:
-                raise DeviceError(next(iter(code.failures.reasons.values())))
-        except BaseException:
-            pool.close()
-            code.close()
-            raise
-        self._gpu, self._code = pool, code
+                self._code.warn_of_background_errors(self._warner)
 
     def _give_up(self, subject: str, error: DeviceError, consequence: str) -> None:
         if self._strict:
             raise type(error)(f'{error}; with device "auto", {consequence} instead') from error
-        self._warn(subject, f"{consequence}: {error}")
+        self._warner.warn(subject, f"{consequence}: {error}")
 
     def _read(self, given: Mapping[str, Any], spans: list[Span] | None, gpu_outputs: bool) -> Call:
-        feed = self._check(given)
+        feed = self._checker.check_feed(given)
         gpu_inputs = [
             n for n, value in feed.items() if type(value) is not np.ndarray and on_gpu(value)
         ]
@@ -251,7 +217,7 @@ class InferenceSession:
                 )
             return work(self._host, call, self._off_gpu)
         if code.failures.total and not needs_gpu:
-            code.failures.warn_of_all(self._warn)
+            code.failures.warn_of_all(self._warner)
             return work(self._host, call, "every engine has failed")
         if self._loss is None:
             try:
@@ -265,7 +231,7 @@ class InferenceSession:
                     self._give_up("call", error, "a call that the GPU fails runs on the CPU")
                     return work(self._host, call, str(error))
         kind, reason = self._loss
-        if needs_gpu or (kind is DeadContext and self._host_device != "cpu"):
+        if needs_gpu or (kind is DeadContext and self._host_on_cuda):
             raise kind(reason)  # ONNX Runtime's CUDA provider shares the dead context
         self._give_up("gpu", kind(reason), "every block runs on the CPU")
         return work(self._host, call, reason)
@@ -282,6 +248,19 @@ class InferenceSession:
         if off_gpu and self._code is not None:
             record.detours.update(self._code.failures.reasons)
         return record
+
+
+def _opened(pool: LanePool, code: GpuCode) -> LanePool:
+    """With its first lane made. If the GPU can run nothing, both are closed."""
+    try:
+        pool.give_back(pool.take())
+        if code.failures.total:
+            raise DeviceError(next(iter(code.failures.reasons.values())))
+    except BaseException:
+        pool.close()
+        code.close()
+        raise
+    return pool
 
 
 def _close(host: LanePool, gpu: LanePool | None, code: GpuCode | None, *, wait: bool) -> None:

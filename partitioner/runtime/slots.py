@@ -29,6 +29,10 @@ class Slot:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def is_numeric(self) -> bool:
+        return self.dtype.kind in "biuf"
+
     def pinned_view(self, shape: tuple[int, ...]) -> NDArray[Any]:
         view = self.view
         if view is None or view.shape != shape:

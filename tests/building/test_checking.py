@@ -6,9 +6,8 @@ import pytest
 from cuda.bindings.driver import CUresult
 
 import partitioner
-from partitioner.build.service import Service
+from partitioner.building.pool import BuildPool
 from partitioner.engines import pool
-from partitioner.model.lowering import rules
 from tests.support.models import check, engines, f32, layout, model, noise
 from tests.support.simulator.machine import learn_while_building
 
@@ -25,9 +24,9 @@ def checks(plan):
 
 
 @pytest.fixture
-def no_mends(monkeypatch):
+def no_mends(forget_rules):
     """TensorRT's parser then really gets a Trilu wrong."""
-    monkeypatch.setattr(rules, "MENDS", [])
+    forget_rules()
 
 
 @pytest.mark.usefixtures("no_gpu")
@@ -109,8 +108,8 @@ class TestWithNoGpu:
     def test_the_result_is_cached_for_the_same_engine_and_samples(
         self, build, monkeypatch, tmp_path
     ):
-        asked, real = [], Service.check
-        monkeypatch.setattr(Service, "check", lambda *a, **k: (asked.append(1), real(*a, **k))[1])
+        asked, real = [], BuildPool.check
+        monkeypatch.setattr(BuildPool, "check", lambda *a, **k: (asked.append(1), real(*a, **k))[1])
         for seed, count in ((0, 1), (0, 1), (1, 2)):
             _, plan = build(
                 CHAIN, samples=[{"x": noise(2, 4, seed=seed)}], cache_dir=tmp_path / "c"

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import partitioner
-from partitioner.build import pipeline
+from partitioner.building import pipeline
 from partitioner.errors import InternalError
 from tests.support.models import model
 
@@ -46,10 +46,10 @@ def test_a_fault_of_ours_has_an_exit_status_of_its_own(cli, sabotage, tmp_path):
     ],
 )
 def test_only_a_failure_to_write_is_reported_as_one(build, monkeypatch, error, words):
-    def fail(*_):
+    def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr(pipeline, "with_job", fail)
+    monkeypatch.setattr(pipeline, "normalise", fail)
     for command in (build, partitioner.plan):
         with pytest.raises(partitioner.PartitionerError, match=words):
             command(CHAIN)

@@ -31,7 +31,7 @@ from tests.support.models import (
 )
 
 KILLER = """if True:
-    import os, sys, partitioner, partitioner.build.pipeline
+    import os, sys, partitioner, partitioner.building.pipeline
     def fork_and_die(step):
         '''Builds in a child that dies at its step-th change to the disk.'''
         if pid := os.fork():

@@ -6,7 +6,7 @@ import pytest
 
 from partitioner.detector.check import check_grouping
 from partitioner.detector.dag import Grouping
-from partitioner.detector.flow import SINK, SOURCE, Network
+from partitioner.detector.flow import SINK, SOURCE, FlowNetwork
 from partitioner.detector.latency import Costs, copied, predict, trades
 from partitioner.detector.mxnet import mxnet
 from partitioner.detector.order import CycleError, topological_order
@@ -163,7 +163,7 @@ def test_the_checker_rejects_broken_plans(block, is_engine, words):
 @pytest.mark.parametrize("weights", [(2**32 + 5, 2**20), (2**31, 2**30), (2**45, 2**44)])
 def test_cuts_are_right_past_32_bits(weights):
     for first, second in (weights, weights[::-1]):
-        network = Network()
+        network = FlowNetwork()
         middle = network.vertices(1)
         network.connect(SOURCE, middle, first)
         network.connect(middle, SINK, second)

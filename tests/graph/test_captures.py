@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from partitioner.model.graph import Reads
+from partitioner.graph.nodes import Reads
 from tests.support.models import (
     check,
     engines,

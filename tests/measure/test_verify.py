@@ -5,9 +5,8 @@ import onnx
 import pytest
 
 import partitioner
-from partitioner.compare import FLOAT16, FLOAT32
 from partitioner.measure.verify import verify
-from partitioner.model.lowering import rules
+from partitioner.tensors.compare import FLOAT16, FLOAT32
 from tests.support.models import THREE_ENGINES, f32, model, noise
 
 
@@ -91,8 +90,8 @@ def test_with_no_gpu_verify_checks_the_networks(cli, files, no_gpu):
     assert "Only a GPU can check the kernels" in result.out
 
 
-def test_with_no_gpu_verify_names_the_first_block_and_node_that_depart(build, monkeypatch):
-    monkeypatch.setattr(rules, "MENDS", [])
+def test_with_no_gpu_verify_names_the_first_block_and_node_that_depart(build, forget_rules):
+    forget_rules("Trilu")
     proto = model(
         "(float[3,3] x) => (y) { a = Abs(x)  n = Neg(a)  e = Exp(n)  t = Trilu(e)  y = Tanh(t) }"
     )

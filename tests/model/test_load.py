@@ -6,8 +6,7 @@ import pytest
 from onnx import helper
 
 import partitioner
-from partitioner import ModelError
-from partitioner.model import limits
+from partitioner import ModelError, limits
 from partitioner.model.load import load
 from tests.support.models import check, f32, i64, model, nested_ifs, noise
 

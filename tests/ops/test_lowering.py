@@ -7,22 +7,20 @@ import onnx
 import pytest
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
-from partitioner.model.extract import extract
-from partitioner.model.graph import origin
-from partitioner.model.load import load
-from partitioner.model.normalise import simplify, tidy
+from partitioner.graph.extract import extract
+from partitioner.graph.nodes import origin
 from tests.support.models import assert_same, check, f32, i64, model, noise, reference
+from tests.support.normalising import normalised
 
 X = noise(2, 5, 8)
 BOTH = [False, True]
 
 
 def lowered(proto, dequantize=False):
-    prepared = tidy(load(proto))
-    simplify(prepared, lambda node: False, dequantize=dequantize)
+    prepared = normalised(proto, dequantize=dequantize)
     graph = prepared.graph
     inputs, outputs = (
-        {v: prepared.kinds[v].shapeless() for v in side} for side in (graph.inputs, graph.outputs)
+        {v: prepared.kind(v).shapeless() for v in side} for side in (graph.inputs, graph.outputs)
     )
     return graph, extract(prepared, graph, inputs, outputs)
 

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 import partitioner
-from partitioner.model.lowering import rules as lowering
-from partitioner.planning import rules
 from tests.support.mistranslations import CASES
 from tests.support.models import check, f32, i64, model, noise, reasons, reference
 from tests.support.simulator.machine import simulated
@@ -39,11 +37,9 @@ def test_a_rule_alone_gives_the_right_value(build, name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_without_its_rule_the_build_finds_the_fault(build, monkeypatch, name):
+def test_without_its_rule_the_build_finds_the_fault(build, forget_rules, name):
     case = CASES[name]
-    for module, table in ((lowering, "MENDS"), (rules, "_RULES")):
-        kept = [row for row in getattr(module, table) if row[1] not in case.mended_by]
-        monkeypatch.setattr(module, table, kept)
+    forget_rules()
     bundle, plan = build(case.proto, samples=[case.feed], **case.options)
     assert_right(bundle, case)
     moved = [fallback.detail for fallback in plan.fallbacks]

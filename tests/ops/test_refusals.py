@@ -5,12 +5,15 @@ import onnx
 import pytest
 
 import partitioner
-from partitioner.build.service import Service
+from partitioner.building.pool import BuildPool
 from partitioner.engines.flavour import Toolchain
-from partitioner.model import vocabulary
 from partitioner.model.normalise import tidy
-from partitioner.planning.rules import Rules
+from partitioner.ops.registry import SPECS
+from partitioner.options import Options
+from partitioner.planning.refusals import Rules
+from partitioner.shapes.facts import Facts
 from tests.support.models import check, f32, i64, model, noise, reasons
+from tests.support.operators import ATTRIBUTES
 
 LOOP = """(float[2] x, int64 n) => (float[2] y, float[?, 2] all) {{
     y, all = Loop(n, yes, x)<body = b(int64 i, bool going, float[2] v) => (bool more, float[2] w, float[2] row) {{
@@ -171,8 +174,10 @@ def test_the_harmless_form_of_a_refused_node_is_taken(build, text, weights):
     ("op", "name"), [("Relu", "leak"), ("MeanVarianceNormalization", "epsilon")]
 )
 def test_an_attribute_that_is_not_allowed_is_refused_should_onnx_runtime_ever_take_it(op, name):
-    prepared = tidy(model(f"(float[1, 2, 2, 2] x) => (y) {{ y = {op}<{name}=0.5>(x) }}"))
-    rejection = Rules(prepared, None, None, plugins=False)(prepared.graph[0])
+    proto = model(f"(float[1, 2, 2, 2] x) => (y) {{ y = {op}<{name}=0.5>(x) }}")
+    prepared = tidy(proto, Options())
+    rules = Rules(Facts(prepared, {}, {}, set(), set()), None, has_plugins=False)
+    rejection = rules.rejection(prepared.graph[0], shapes_known=True)
     assert (rejection.reason, rejection.detail) == (
         "mistranslated",
         f"TensorRT would ignore {name}=0.5",
@@ -180,7 +185,7 @@ def test_an_attribute_that_is_not_allowed_is_refused_should_onnx_runtime_ever_ta
 
 
 def test_an_unchecked_opset_is_not_trusted(monkeypatch):
-    monkeypatch.setattr(vocabulary, "NEWEST_OPSET", 16)
+    monkeypatch.setattr("partitioner.planning.refusals.NEWEST_OPSET", 16)
     assert reasons(partitioner.plan(model("(float[2] x) => (y) { y = Relu(x) }"))) == {
         "y": "mistranslated"
     }
@@ -201,10 +206,8 @@ def test_the_vocabulary_names_only_real_operators_and_attributes():
     for schema in onnx.defs.get_all_schemas_with_history():
         if schema.domain == "":
             known.setdefault(schema.name, set()).update(schema.attributes)
-    assert [
-        op for op, attributes in vocabulary.ATTRIBUTES.items() if not attributes <= known[op]
-    ] == []
-    assert all(name in known[op] for op, name in vocabulary.IGNORED_AT)
+    assert [op for op, attributes in ATTRIBUTES.items() if not attributes <= known[op]] == []
+    assert all(name in known[op] for op in ATTRIBUTES for name in SPECS["", op].ignored)
 
 
 @pytest.mark.parametrize(("most", "refused"), [(3840, False), (3841, True)])
@@ -233,7 +236,7 @@ BRANCHED = """(float[N,1,4,4] x, bool c) => (y) <int64[4] size = {1,1,6,6}> {
 def test_a_fault_of_some_releases_counts_only_there(monkeypatch, text, opset, refused_by):
     found = []
     for release in ("rtx 1.7.1", "classic 10.16.1", "classic 11.4.0"):
-        monkeypatch.setattr(Service, "toolchain", Toolchain(*release.split(), "sm_86", "linux"))
+        monkeypatch.setattr(BuildPool, "toolchain", Toolchain(*release.split(), "sm_86", "linux"))
         plan = partitioner.plan(model(text, opset), strategy="fewest")
         found += [release] * (reasons(plan).get("y") == "mistranslated")
     assert found == refused_by

@@ -7,17 +7,18 @@ from collections import defaultdict
 
 import pytest
 
-from partitioner.model import vocabulary
+from partitioner.ops.registry import SPECS
 from tests.support import ROOT
+from tests.support.operators import ATTRIBUTES
 from tests.support.sweep.known import KNOWN
 from tests.support.sweep.trial import RECIPES, draw
 
 
 class TestTheSweep:
     def test_it_has_every_operator_and_attribute_that_may_enter_an_engine(self):
-        assert set(RECIPES) == set(vocabulary.ATTRIBUTES)
+        assert set(RECIPES) == {SPECS["", op].sweep for op in ATTRIBUTES}
         drawn = defaultdict(set)
-        for op, allowed in vocabulary.ATTRIBUTES.items():
+        for op, allowed in ATTRIBUTES.items():
             cases = (case for seed in range(400) if (case := draw(op, seed)))
             while not allowed <= drawn[op] and (case := next(cases, None)):
                 drawn[op].update(found.name for found in case.model.graph.node[0].attribute)
@@ -25,7 +26,7 @@ class TestTheSweep:
 
     @pytest.mark.parametrize("part", range(2))
     def test_a_slice_of_it_finds_nothing(self, tmp_path, part):
-        ops = sorted(vocabulary.ATTRIBUTES)[part::2]
+        ops = sorted(ATTRIBUTES)[part::2]
         command = [
             "-m",
             "tests.support.sweep.command",
@@ -42,8 +43,8 @@ class TestTheSweep:
 
     def test_it_notices_a_missing_rule(self):
         code = """
-from partitioner.model.lowering import rules
-rules.MENDS[:] = [row for row in rules.MENDS if "GlobalLpPool" not in row[0]]
+from tests.support.operators import SPECS, without_rules
+SPECS.update(without_rules(["GlobalLpPool"]))
 from tests.support.sweep.command import main
 raise SystemExit(main())"""
         command = [sys.executable, "-c", code, "--cases=30", "--jobs=1", "GlobalLpPool"]

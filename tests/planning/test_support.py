@@ -5,9 +5,10 @@ import pytest
 
 import partitioner
 from partitioner import InferenceSession
-from partitioner.build.service import Service
-from partitioner.engines.form import engine_form
-from partitioner.planning.options import Options
+from partitioner.building.pool import BuildPool
+from partitioner.engines.assemble import assemble_request
+from partitioner.engines.request import BuilderConfig
+from partitioner.options import Options
 from tests.support.models import check, f32, layout, model, noise, reasons
 
 POOL = "(float[1, 1, {size}, {size}] x) => (y) {{ y = {op}<kernel_shape=[{k},{k}], strides=[2,2], ceil_mode=1{more}>(x) }}"
@@ -32,15 +33,15 @@ def test_the_parsed_network_is_compared_with_its_twin(tmp_path, text, shape, wor
     """Behind the rules stands the real parser, here given what the rules would have caught."""
     twin = model(text, 22)
     given = [dim.dim_value for dim in twin.graph.input[0].type.tensor_type.shape.dim]
-    form = engine_form(twin, {"x": (given,) * 3}, {}, [shape], build=False)
-    with Service(Options(), tmp_path) as service:
+    form = assemble_request(twin, BuilderConfig(), {"x": (given,) * 3}, {}, [shape], build=False)
+    with BuildPool(Options(), tmp_path) as service:
         assert words in form.restore(service.probe(form.request).error)
 
 
 def test_each_signature_is_probed_once(monkeypatch):
-    asked, real = [], Service.probe
+    asked, real = [], BuildPool.probe
     monkeypatch.setattr(
-        Service, "probe", lambda self, request: (asked.append(request), real(self, request))[1]
+        BuildPool, "probe", lambda self, request: (asked.append(request), real(self, request))[1]
     )
     steps = " ".join(f"m{n} = Mul(v{n}, w{n}) v{n + 1} = Relu(m{n})" for n in range(50))
     partitioner.plan(

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-import partitioner
 from partitioner import InferenceSession
-from partitioner.engines.cpu import Binding
-from partitioner.runtime import gpu_steps
+from partitioner.engines.onnx_runtime import Binding, OrtModel
+from partitioner.runtime import segments
 from tests.support.models import assert_same, check, f32, i64, model, noise, reference
 from tests.support.runtime_cases import BACKENDS, CHAIN, run_and_compare
 from tests.support.simulator.machine import simulated
@@ -52,9 +51,9 @@ def test_every_wait_is_needed(chain, monkeypatch, skipped):
     with InferenceSession(chain, "cuda") as session:
         session.warm_up()
         waits = iter(range(3))
-        real = gpu_steps.Wait.run
+        real = segments.Wait.run
         monkeypatch.setattr(
-            gpu_steps.Wait, "run", lambda *args: next(waits) == skipped or real(*args)
+            segments.Wait, "run", lambda *args: next(waits) == skipped or real(*args)
         )
         with pytest.raises(AssertionError, match="Not equal"):
             run_and_compare(session, 4)
@@ -69,13 +68,13 @@ def test_a_cpu_block_overlaps_gpu_work_that_it_does_not_need(build, gpu, monkeyp
     gpu.tensorrt.learn(bundle)
     queued = []
     with InferenceSession(bundle, "cuda") as session:
-        real = partitioner.engines.cpu.OrtModel.run
+        real = OrtModel.run
 
         def spy(*args):
             queued.append(sum(len(getattr(item, "work", ())) for item in gpu.handles.values()))
             return real(*args)
 
-        monkeypatch.setattr(partitioner.engines.cpu.OrtModel, "run", spy)
+        monkeypatch.setattr(OrtModel, "run", spy)
         session.run(None, {"x": noise(4)})
     assert queued == [1]
 
@@ -85,7 +84,7 @@ def test_onnx_runtime_writes_straight_into_pinned_memory(chain, gpu, monkeypatch
         session.warm_up()
         staged, real = [], np.copyto
         monkeypatch.setattr(
-            "partitioner.runtime.gpu_ops.np",
+            "partitioner.runtime.operations.np",
             type("np", (), {"copyto": lambda *a: (staged.append(a), real(*a))}),
         )
         run_and_compare(session, 4)

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import partitioner
-from partitioner.model.signature import Port, Signature
-from partitioner.planning.options import Options
-from partitioner.planning.ranges import input_ranges
+from partitioner.options import Options
+from partitioner.shapes.inputs import input_ranges
+from partitioner.tensors.signature import Port, Signature
 from tests.support.models import model
 
 
@@ -102,5 +102,5 @@ JSON = st.recursive(
 def test_any_range_is_read_in_order_or_refused_with_our_error(options):
     signature = Signature([Port("a", "tensor(float)", ["a"], True)], [], [])
     with contextlib.suppress(partitioner.OptionError):
-        low, typical, high = input_ranges(signature, Options.of(options), [], [])["a"].shapes
+        low, typical, high = input_ranges(signature, Options.of(options), [])[0]["a"]
         assert 0 <= low[0] <= typical[0] <= high[0]

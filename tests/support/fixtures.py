@@ -17,8 +17,10 @@ import partitioner
 from partitioner.cli.main import run
 from partitioner.engines import pool
 from partitioner.kernels.device import gpu_info
+from partitioner.ops.registry import SPECS
 from tests.support.bundles import NEW, OLD, OPTIONS
 from tests.support.models import THREE_ENGINES, f32, has_operator, model, noise
+from tests.support.operators import ATTRIBUTES, without_rules
 from tests.support.runtime_cases import CHAIN
 from tests.support.simulator.machine import simulated
 
@@ -91,6 +93,17 @@ def cli(capsys):
         return SimpleNamespace(status=status, out=out, err=err)
 
     return command
+
+
+@pytest.fixture
+def forget_rules(monkeypatch):
+    """Lets every form of these operators, or of all, reach TensorRT unchanged."""
+
+    def forget(*ops):
+        for key, spec in without_rules(ops or ATTRIBUTES).items():
+            monkeypatch.setitem(SPECS, key, spec)
+
+    return forget
 
 
 @pytest.fixture

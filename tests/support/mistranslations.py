@@ -5,9 +5,6 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy import inf, nan
 
-from partitioner.model.lowering.mends import floats, indices, layers, resize
-from partitioner.model.lowering.mends import nan as nans
-from partitioner.planning import rules
 from tests.support.models import f32, i64, model
 
 
@@ -17,7 +14,6 @@ class Case:
     opset: int
     feed: dict
     right: list  # the first output, flattened
-    mended_by: tuple
     options: dict = field(default_factory=dict)
     stays_on_cpu: bool = False
 
@@ -50,49 +46,42 @@ CASES = {
         13,
         {"a": f16([1, 2, 3, 4]), "b": f16([3, 4, 5, 6])},
         [2, 3, 4, 5],
-        (floats.in_float32,),
     ),
     "one group": Case(
         "(float[1,2,2,2] x) => (y) <float[2] s = {1,2}, float[2] b = {0,1}> { y = GroupNormalization<num_groups=1>(x, s, b) }",
         21,
         {"x": np.arange(8, dtype=np.float32).reshape(1, 2, 2, 2)},
         [-1.5275, -1.0911, -0.6547, -0.2182, 1.4364, 2.3093, 3.1822, 4.0550],
-        (floats.group_norm,),
     ),
     "log softmax": Case(
         "(float[1,3] x) => (y) { y = LogSoftmax(x) }",
         13,
         {"x": f32([[0, -120, 5]])},
         [-5.0067, -125.0067, -0.006715],
-        (floats.log_softmax,),
     ),
     "log softmax in float16": Case(
         "(float16[1,3] x) => (y) { y = LogSoftmax(x) }",
         13,
         {"x": f16([[0, -15, 5]])},
         [-5.0067, -20.0067, -0.006715],
-        (floats.in_float32, floats.log_softmax),
     ),
     "odd output_shape": Case(
         TRANSPOSED.format(4, "output_shape=[8,1]"),
         13,
         COLUMN,
         [2, 13, 20, 130, 200, 1300, 2000, 3000],
-        (layers.conv_transpose,),
     ),
     "SAME with output_padding": Case(
         TRANSPOSED.format(4, 'auto_pad="SAME_UPPER", output_padding=[1,0]'),
         13,
         COLUMN,
         [2, 13, 20, 130, 200, 1300, 2000, 3000],
-        (layers.conv_transpose,),
     ),
     "VALID with output_padding": Case(
         TRANSPOSED.format("N", 'auto_pad="VALID", output_padding=[1,0]'),
         13,
         COLUMN,
         [1, 2, 13, 20, 130, 200, 1300, 2000, 3000, 0],
-        (layers.conv_transpose,),
         {"dims": {"N": (4, 4, 8)}},
     ),
     "L1 of no axes": Case(
@@ -100,28 +89,24 @@ CASES = {
         18,
         {"x": f32([-2, 3, -4])},
         [2, 3, 4],
-        (floats.without_axes,),
     ),
     "odd p": Case(
         "(float[1,1,2,2] x) => (y) { y = GlobalLpPool<p=1>(x) }",
         13,
         {"x": f32([[[[1, -2], [3, -4]]]])},
         [10],
-        (floats.global_lp_pool,),
     ),
     "min above max": Case(
         "(float[3] x) => (y) <float lo = {2}, float hi = {1}> { y = Clip(x, lo, hi) }",
         13,
         {"x": f32([-2, 0, 6])},
         [1, 1, 1],
-        (floats.clip,),
     ),
     "float Mod": Case(
         "(float[3] x, float[3] d) => (y) { y = Mod<fmod=1>(x, d) }",
         13,
         {"x": f32([1e9, 1, 3]), "d": f32([7, 0.1, inf])},
         [6, 0.1, 3],
-        (floats.float_mod,),
         stays_on_cpu=True,
     ),
     "halved epsilon": Case(
@@ -131,7 +116,6 @@ CASES = {
         15,
         {"x": f32([[[[0.5, -1.25]], [[2, 3]]]])},
         [0.5, -1.25, 0, 0],
-        (floats.batch_norm,),
         {"precision": "fp16"},
     ),
     "huge trip count": Case(
@@ -139,52 +123,42 @@ CASES = {
         16,
         {"x": f32(0), "n": i64(2**32 + 2)},
         [3],
-        (indices.loop,),
     ),
     "wide index": Case(
         "(int64[2] i) => (y) <int64 d = {3}, float[2] v = {0,1}> { y = OneHot(i, d, v) }",
         11,
         {"i": i64([2**32 + 1, 2])},
         [0, 0, 0, 0, 0, 1],
-        (indices.one_hot,),
     ),
     "odd exponent": Case(
         "(float[1] x, int64[1] e) => (y) { y = Pow(x, e) }",
         15,
         {"x": f32([-1]), "e": i64([2**24 + 1])},
         [-1],
-        (floats.power,),
     ),
     "mask at NaN": Case(
         "(float[N] x) => (m, y) { y, m = Dropout(x) }",
         13,
         {"x": f32([nan, 1])},
         [True, True],
-        (indices.dropout,),
     ),
     "scale of two thirds": Case(
-        RESIZED.format(6, 0.6666667, FLOORED), 13, ramp(6), [0, 10, 30, 40], (resize.resize,)
+        RESIZED.format(6, 0.6666667, FLOORED), 13, ramp(6), [0, 10, 30, 40]
     ),
-    "shrinking at opset 10": Case(
-        RESIZED.format(4, 0.75, "(x, s)"), 10, ramp(4), [0, 20, 30], (resize.resize,)
-    ),
+    "shrinking at opset 10": Case(RESIZED.format(4, 0.75, "(x, s)"), 10, ramp(4), [0, 20, 30]),
     "LSTM clip": Case(
         "(float[6,1,1] x) => (y) <float[1,4,1] w = {1,1,1,1}> { y = LSTM<hidden_size=1, clip=1.0>(x, w, w) }",
         14,
         {"x": np.full((6, 1, 1), 3, np.float32)},
         [0.36961, 0.54535, 0.62245, 0.65887, 0.67783, 0.68855],
-        (layers.recurrence_settings,),
         stays_on_cpu=True,
     ),
-    "no condition input": Case(
-        COUNTING.format("", "int64 n = {5}", "n, "), 16, {"x": f32(0)}, [3], (indices.loop,)
-    ),
+    "no condition input": Case(COUNTING.format("", "int64 n = {5}", "n, "), 16, {"x": f32(0)}, [3]),
     "backwards to the largest integer": Case(
         "(float[N] x) => (y) <int64[1] s = {-1}, int64[1] e = {9223372036854775807}, int64[1] a = {0}> { y = Slice(x, s, e, a, s) }",
         13,
         {"x": f32([1, 2, 3])},
         [3, 2, 1],
-        (indices.backward_slice,),
         {"dims": {"N": (1, 4, 8)}},
     ),
     "sequence of length 0": Case(
@@ -194,14 +168,12 @@ CASES = {
         14,
         {"x": np.ones((2, 2, 1), np.float32), "n": np.int32([2, 0]), "h": f32([[[0.7], [0.7]]])},
         [0.89310, 0],
-        (layers.empty_sequences,),
     ),
     "activation's default": Case(
         RECURRENT.format(1, "", 'y = RNN<hidden_size=1, activations=["ThresholdedRelu"]>(x, w, r)'),
         14,
         {"x": f32([[[0.5]], [[2]]])},
         [0.5, 2.25],
-        (layers.recurrence_settings,),
         stays_on_cpu=True,
     ),
     "empty list of axes": Case(
@@ -209,21 +181,18 @@ CASES = {
         13,
         {"x": f32([[1, 2, 3]])},
         [1, 2, 3],
-        (indices.squeeze,),
     ),
     "overhanging LpPool": Case(
         "(float[1,1,5,1] x) => (y) { y = LpPool<kernel_shape=[2,1], strides=[2,1], ceil_mode=1>(x) }",
         18,
         {"x": f32([1, 2, 3, 4, 5]).reshape(1, 1, 5, 1)},
         [2.23607, 5, 5],
-        (layers.lp_pool, rules._ceil_mode),
     ),
     "axis shorter than the window": Case(
         "(float[1,1,N] x) => (y) { y = MaxPool<kernel_shape=[3], strides=[2]>(x) }",
         18,
         {"x": f32([[[4, 7]]])},
         [7],
-        (rules._short_axis,),
         {"dims": {"N": (1, 5, 9)}},
         stays_on_cpu=True,
     ),
@@ -232,21 +201,18 @@ CASES = {
         13,
         {"x": f32([[[1, 2]]]), "b": f32([10])},
         [11, 10, 12, 10],
-        (layers.conv_transpose_bias,),
     ),
     "wrapping past a crop": Case(
         '(float[5] x) => (y) <int64[2] p = {-1, 3}> { y = Pad<mode="wrap">(x, p) }',
         19,
         {"x": f32([0, 1, 2, 3, 4])},
         [1, 2, 3, 4, 1, 2, 3],
-        (indices.wrapping_pad,),
     ),
     "long sum in float16": Case(
         "(float16[70000] x) => (y) { y = ReduceLogSumExp(x) }",
         18,
         {"x": np.zeros(70000, np.float16)},
         [11.156],
-        (floats.in_float32, floats.log_sum_exp),
     ),
     "clamp and then a test for NaN": Case(
         """(float[3] x) => (y) <float lo = {-2}, float hi = {2}, float zero = {0}> {
@@ -255,13 +221,11 @@ CASES = {
         17,
         {"x": f32([nan, 5, -1])},
         [0, 2, -1],
-        (nans.propagate,),
     ),
     "maximum and then x != x": Case(
         "(float[2] x, float[2] z) => (y) { m = Max(z, x)  y = Equal(m, m) }",
         17,
         {"x": f32([nan, 5]), "z": f32([1, 1])},
         [False, True],
-        (nans.propagate,),
     ),
 }

@@ -9,12 +9,12 @@ import numpy as np
 import onnx
 
 import partitioner
-from partitioner.compare import Tolerance, compare
-from partitioner.model.normalise import simplify, tidy
-from partitioner.model.weights import WeightStore
-from partitioner.planning.ranges import InputRange
-from partitioner.planning.shapes.derive import derive
-from partitioner.planning.shapes.size import hi, lo, opt
+from partitioner.graph.symbolic import hi, lo, opt
+from partitioner.graph.weights import WeightStore
+from partitioner.model.normalise import normalise
+from partitioner.options import Options
+from partitioner.shapes.analyse import analyse
+from partitioner.tensors.compare import Tolerance, compare
 from tests.support.models import reference
 from tests.support.simulator.machine import simulated
 
@@ -57,18 +57,16 @@ def shape_rule_error(model, feed, outputs, folder):
         widen = feed[port.name].dtype.kind == "f" and len(shape) > 1
         for dim in port.type.tensor_type.shape.dim if widen else ():
             dim.Clear()
-        ranges[port.name] = InputRange(
-            (shape, shape, [size + widen for size in shape]), [None] * len(shape)
-        )
+        ranges[port.name] = shape, shape, [size + widen for size in shape]
     try:
         reference(proto, feed)
     except Exception:
         return None  # ONNX Runtime runs some operators only with static shapes
-    prepared = tidy(proto)
-    simplify(prepared, lambda node: True, literal=True)
-    analysis, _ = derive(prepared, ranges, [feed], WeightStore(Path(folder)), ())
+    options = Options(shapes=ranges, samples=[feed], exclude_nodes=["*"])  # so nothing is lowered
+    prepared = normalise(proto, options, fold=False)
+    facts = analyse(prepared, options, WeightStore(Path(folder)))
     for value, array in zip(prepared.graph.outputs, outputs, strict=True):
-        shape = analysis.fact(value).shape
+        shape = facts.of(value).shape
         if shape is not None and isinstance(array, np.ndarray):
             bounded = all(
                 lo(size) <= n <= hi(size) for size, n in zip(shape, array.shape, strict=False)

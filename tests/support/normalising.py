@@ -1,14 +1,12 @@
 """A model as planning first sees it."""
 
-from partitioner.model.graph import walk
-from partitioner.model.load import load
-from partitioner.model.normalise import simplify, tidy
+from partitioner.graph.nodes import walk
+from partitioner.model.normalise import normalise
+from partitioner.options import Options
 
 
-def normalised(proto):
-    prepared = tidy(load(proto))
-    simplify(prepared, lambda node: False)
-    return prepared
+def normalised(proto, **options):
+    return normalise(proto, Options.of(options))
 
 
 def ops(proto):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from partitioner.compare import FLOAT16, FLOAT32, allowing_for, compare
+from partitioner.tensors.compare import FLOAT16, FLOAT32, allowing_for, compare
 from tests.support.models import f32, i64, noise
 
 

@@ -8,10 +8,11 @@ import pytest
 import tensorrt_rtx as trt
 
 from partitioner.engines import flavour
+from partitioner.engines.assemble import assemble_request
 from partitioner.engines.builder import Builder
 from partitioner.engines.check import evaluator_of
-from partitioner.engines.form import engine_form
 from partitioner.engines.network.graph import Rounding, RunFailure, Unevaluable
+from partitioner.engines.request import BuilderConfig
 from tests.support.models import assert_same, f32, i64, model, noise, reference
 
 
@@ -21,7 +22,9 @@ def evaluator(tmp_path):
 
     def parse(proto, feed, **ranges):
         shapes = {name: (list(array.shape),) * 3 for name, array in feed.items()} | ranges
-        return evaluator_of(builder, engine_form(proto, shapes, {}).request, tmp_path)
+        return evaluator_of(
+            builder, assemble_request(proto, BuilderConfig(), shapes, {}).request, tmp_path
+        )
 
     return parse
 

@@ -7,10 +7,11 @@ import numpy as np
 import tensorrt_rtx as real
 
 from partitioner.engines import flavour
+from partitioner.engines.assemble import assemble_request
 from partitioner.engines.builder import Builder
 from partitioner.engines.check import evaluator_of
-from partitioner.engines.form import engine_form
 from partitioner.engines.network.graph import Rounding
+from partitioner.engines.request import BuilderConfig
 
 # For each layer whose output's size can depend on the values of inputs: which inputs.
 _SIZED_BY = {
@@ -37,7 +38,7 @@ class Blueprint:
 
     def __init__(self, twin, folder, shapes, values, tf32):
         """`shapes` and `values` are ranges by the twin's input names."""
-        request = engine_form(twin, shapes, values).request
+        request = assemble_request(twin, BuilderConfig(), shapes, values).request
         with _PARSING:
             self._evaluator = evaluator_of(_builder(), request, folder)
         self.network = network = self._evaluator.network

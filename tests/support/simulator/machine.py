@@ -94,9 +94,9 @@ def simulated(*bundles, classic=False, **machine):
 
 def learn_while_building(gpu, monkeypatch):
     """For engines that are run before there is a bundle, or that never go into one."""
-    from partitioner.build.service import Service
+    from partitioner.building.pool import BuildPool
 
-    real = Service.build
+    real = BuildPool.build
 
     def build(service, request):
         outcome = real(service, request)
@@ -109,7 +109,7 @@ def learn_while_building(gpu, monkeypatch):
             gpu.tensorrt.add((service.folder / outcome.engine).read_bytes(), blueprint)
         return outcome
 
-    monkeypatch.setattr(Service, "build", build)
+    monkeypatch.setattr(BuildPool, "build", build)
 
 
 def as_classic(bundle, copy, capability=86):

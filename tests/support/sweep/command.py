@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 
 import onnx
 
-from partitioner.model.vocabulary import ATTRIBUTES
+from tests.support.operators import ATTRIBUTES
 from tests.support.sweep.trial import InProcess, draw, judge, references
 
 CASE_SECONDS = 120
@@ -32,7 +32,7 @@ def work(pending, pipe, other_end):
     other_end.close()  # so that this process ends if its parent does
     for stream in (1, 2):  # TensorRT prints past its logger
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    service = InProcess(lambda outcome: pipe.send(("at", seed, outcome)))
+    pool = InProcess(lambda outcome: pipe.send(("at", seed, outcome)))
     for op, number in pending:
         outcome = "no reference", ""
         for seed in range(number * DRAWS, (number + 1) * DRAWS):
@@ -42,7 +42,7 @@ def work(pending, pipe, other_end):
             if runs:
                 pipe.send(("at", seed, "crashed"))
                 try:
-                    outcome = judge(service, case, session, runs)
+                    outcome = judge(pool, case, session, runs)
                 except Exception:
                     outcome = "crashed", traceback.format_exc()[-600:]
                 break

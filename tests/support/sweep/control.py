@@ -15,7 +15,7 @@ def operand(d, shape, name):
     return NAMES[dtype.name]
 
 
-@recipe("If")
+@recipe
 def branches(d):
     d.give(d.pick(True, False, [True], [False]), 0.1)
     d.fixed.add("x0")
@@ -31,7 +31,7 @@ def branches(d):
         d.set(**{side: onnx.parser.parse_graph(f"b() => ({kind}[] {side}) {{ {side} = {step} }}")})
 
 
-@recipe("Loop")
+@recipe
 def loop(d):
     shape = d.shape(0, 2)
     kind = operand(d, shape, "outer")
@@ -53,7 +53,7 @@ def loop(d):
     d.set(body=onnx.parser.parse_graph(body))
 
 
-@recipe("Scan")
+@recipe
 def scan(d):
     shape, steps, count = d.shape(0, 2), d.random.randint(1, 4), d.pick(1, 2)
     kind = operand(d, shape, "outer")

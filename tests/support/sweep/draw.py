@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from partitioner.engines.cpu import reads_opset
-from partitioner.model.vocabulary import NEWEST_OPSET
+from partitioner.engines.onnx_runtime import reads_opset
+from partitioner.ops.spec import NEWEST_OPSET
 
 OLDEST_OPSET = 7
 TYPES = {

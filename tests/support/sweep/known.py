@@ -3,8 +3,9 @@
 import numpy as np
 from onnx.reference import ReferenceEvaluator
 
-from partitioner.compare import EXACT, compare
-from partitioner.engines.check import SUMS
+from partitioner.engines.request import Inexact
+from partitioner.ops.registry import SPECS
+from partitioner.tensors.compare import EXACT, compare
 
 REFUSES = "An engine refuses some sizes at which ONNX Runtime runs"
 EMPTY = "ONNX leaves a mean, a pool or a last cell state of no elements undefined"
@@ -67,5 +68,8 @@ def explain(case, feed, name, actual, expected):
         return HALF_GATES
     few_roundings = (2**-9 if x.dtype == np.float16 else 2**-16) * magnitude.max(initial=0)
     return (
-        ORDER if op in SUMS and compare(actual, expected, EXACT).absolute < few_roundings else None
+        ORDER
+        if Inexact.SUMS in SPECS["", op].inexact
+        and compare(actual, expected, EXACT).absolute < few_roundings
+        else None
     )

@@ -12,7 +12,7 @@ EQUATIONS = """ij,jk->ik bij,bjk->bik ij->ji ij-> ii->i ii i,i i,j->ij ij,ij->i 
     ...ij,...jk->...ik bhid,bhjd->bhij ij,jk,kl->il Ab,bC Ba ba,cb ij->j""".split()
 
 
-@recipe("MatMul")
+@recipe
 def matmul(d):
     batch, (rows, inner, columns) = d.shape(0, 2, 3), d.sizes(3, 1, 5)
     d.data(d.pick([*d.broadcastable(batch), rows, inner], [*batch, rows, inner], [inner]), 0.1)
@@ -20,7 +20,7 @@ def matmul(d):
     d.data(right, 0.5 * bool(d.feed))
 
 
-@recipe("Gemm")
+@recipe
 def gemm(d):
     rows, inner, columns = d.sizes(3, 1, 5)
     d.maybe(transA=d.pick(0, 1), transB=d.pick(0, 1))
@@ -30,7 +30,7 @@ def gemm(d):
         d.data(d.broadcastable([rows, columns]), 0.7)
 
 
-@recipe("Einsum")
+@recipe
 def einsum(d):
     d.set(equation=(equation := d.pick(*EQUATIONS)))
     sizes, terms = {}, equation.partition("->")[0].replace("...", "z").split(",")
@@ -51,7 +51,7 @@ def slide(d):
     return kernel, [size + d.random.randint(0 if d.chance(0.9) else 1 - size, 6) for size in kernel]
 
 
-@recipe("Conv ConvTranspose")
+@recipe
 def convolution(d):
     kernel, image = slide(d)
     d.maybe(group=d.pick(1, 2, 3), kernel_shape=kernel)
@@ -70,7 +70,7 @@ def convolution(d):
         d.weights([groups * writes])
 
 
-@recipe("AveragePool LpPool MaxPool")
+@recipe
 def pool(d):
     kernel, image = slide(d)
     d.set(kernel_shape=kernel)
@@ -78,19 +78,19 @@ def pool(d):
     d.outputs = 2 if d.op == "MaxPool" and d.opset > 7 and d.chance(0.05) else 1
 
 
-@recipe("GlobalAveragePool GlobalLpPool GlobalMaxPool")
+@recipe
 def global_pool(d):
     d.data(d.shape(3, 5))
 
 
-@recipe("LRN")
+@recipe
 def lrn(d):
     d.data(d.shape(4, 4))
     d.set(size=d.pick(1, 3, 5, 2, 17))
     d.maybe(alpha=d.pick(1e-4, 0.5), beta=d.pick(0.25, 1.0), bias=d.pick(0.5, 2.0))
 
 
-@recipe("BatchNormalization InstanceNormalization")
+@recipe
 def by_channel(d):
     channels = d.data(d.shape(2 + (d.op[0] == "I"), 5)).shape[1]
     d.set(training_mode=d.pick(None, 0), spatial=d.pick(None, 1))
@@ -100,7 +100,7 @@ def by_channel(d):
         d.weights([channels], lambda values: np.maximum(values, 0))
 
 
-@recipe("GroupNormalization")
+@recipe
 def group_norm(d):
     shape, groups = d.shape(2, 5), d.pick(1, 2, 3)
     shape[1] = groups * d.pick(1, 2, 3)
@@ -110,7 +110,7 @@ def group_norm(d):
         d.weights([shape[1] if d.opset >= 21 else groups])
 
 
-@recipe("LayerNormalization RMSNormalization")
+@recipe
 def layer_norm(d):
     shape = d.shape(1)
     d.data(shape)
@@ -121,12 +121,12 @@ def layer_norm(d):
     d.outputs = d.pick(1, 1, 1, 3) if d.op[0] == "L" else 1
 
 
-@recipe("MeanVarianceNormalization")
+@recipe
 def mean_variance(d):
     d.maybe(axes=d.axes(d.data(d.shape(3, 4)).ndim))
 
 
-@recipe("Resize Upsample")
+@recipe
 def resize(d):
     shape = [*d.sizes(d.pick(0, 2, 2, 2), 1, 2), *d.sizes(d.pick(1, 2, 2, 3), 1, d.pick(7, 14))]
     d.data(shape)
@@ -157,7 +157,7 @@ def resize(d):
     d.set(keep_aspect_ratio_policy=d.pick(None, None, "stretch", "not_larger", "not_smaller"))
 
 
-@recipe("GridSample")
+@recipe
 def grid_sample(d):
     rank, batch = d.pick(2, 2, 3) if d.opset >= 20 else 2, d.pick(1, 2)
     x = d.data([batch, *d.sizes(1 + rank, 1, 5)])
@@ -168,7 +168,7 @@ def grid_sample(d):
     d.maybe(padding_mode=d.pick("zeros", "border", "reflection"))
 
 
-@recipe("RoiAlign")
+@recipe
 def roi_align(d):
     d.data([1, 2, 6, 6])
     d.give([[0, 0, 4, 5], [1.5, 2, 3, 3]], 0.2)
@@ -177,7 +177,7 @@ def roi_align(d):
     d.maybe(coordinate_transformation_mode=d.pick("half_pixel", "output_half_pixel"))
 
 
-@recipe("NonMaxSuppression")
+@recipe
 def suppression(d):
     d.give(d.numbers.random([1, 6, 4]), 0)
     d.give(d.numbers.random([1, 2, 6]), 0)
@@ -185,7 +185,7 @@ def suppression(d):
         d.give(value)
 
 
-@recipe("STFT")
+@recipe
 def stft(d):
     length = d.pick(2, 4, 5, 8)
     d.data([d.pick(1, 2), length + d.random.randint(0, 12), d.pick(1, 1, 1, 2)])
@@ -197,7 +197,7 @@ def stft(d):
     d.setting("frame_length", d.pick(length, None) if windowed else length, 0.95)
 
 
-@recipe("GRU LSTM RNN")
+@recipe
 def recurrent(d):
     gates, functions = {"RNN": (1, 1), "GRU": (3, 2), "LSTM": (4, 3)}[d.op]
     steps, batch, width, hidden = d.sizes(4, 1, 4)
@@ -226,7 +226,7 @@ def recurrent(d):
     d.outputs = d.random.randint(1, 3 if gates == 4 else 2)
 
 
-@recipe("RotaryEmbedding")
+@recipe
 def rotary(d):
     (batch, heads, length), size = d.sizes(3, 1, 3), d.pick(4, 8)
     flat = d.chance()
@@ -241,7 +241,7 @@ def rotary(d):
         d.give(d.numbers.integers(0, 6, [batch, length]), 0.2)
 
 
-@recipe("Attention")
+@recipe
 def attention(d):
     """TensorRT's own layer builds only for float16 and some sizes of head."""
     (batch, shared), (rows, columns) = d.sizes(2, 1, 2), d.sizes(2, 1, 5)

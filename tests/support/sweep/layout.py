@@ -14,19 +14,19 @@ def indices(d, shape, size):
     return d.numbers.integers(-size if d.opset >= 11 and d.chance() else 0, size, shape)
 
 
-@recipe("Shape")
+@recipe
 def shape_of(d):
     d.data(d.shape())
     d.maybe(start=d.random.randint(-6, 6), end=d.random.randint(-6, 6))
 
 
-@recipe("Flatten")
+@recipe
 def flatten(d):
     rank = d.data(d.shape()).ndim
     d.maybe(axis=d.random.randint(-rank, rank))
 
 
-@recipe("Reshape")
+@recipe
 def reshape(d):
     shape = [0 if d.chance(0.05) else size for size in d.shape()]
     d.data(shape)
@@ -40,7 +40,7 @@ def reshape(d):
     d.setting("shape", sizes)
 
 
-@recipe("Squeeze")
+@recipe
 def squeeze(d):
     shape = d.shape(0, 4, 2)
     d.data(shape)
@@ -48,20 +48,20 @@ def squeeze(d):
     d.setting("axes", d.pick(ones, ones, None), 0.95)
 
 
-@recipe("Unsqueeze")
+@recipe
 def unsqueeze(d):
     rank, count = d.data(d.shape()).ndim, d.pick(0, 1, 1, 2, 3)
     axes = d.random.sample(range(rank + count), count)
     d.setting("axes", [axis - (rank + count) * d.chance(0.3) for axis in axes], 0.95)
 
 
-@recipe("Transpose")
+@recipe
 def transpose(d):
     rank = d.data(d.shape(0, 5)).ndim
     d.maybe(perm=d.random.sample(range(rank), rank))
 
 
-@recipe("Concat")
+@recipe
 def concat(d):
     shape = d.shape(1)
     d.set(axis=(axis := d.axis(len(shape))))
@@ -73,7 +73,7 @@ def concat(d):
             d.rigid = set(range(6))
 
 
-@recipe("Split")
+@recipe
 def split(d):
     shape, d.outputs = d.shape(1), d.pick(1, 2, 3, 4)
     d.maybe(axis=d.axis(len(shape)))
@@ -84,7 +84,7 @@ def split(d):
     d.set(num_outputs=None if parts else d.outputs)
 
 
-@recipe("Slice")
+@recipe
 def slices(d):
     rank = d.data(d.shape(1)).ndim
     axes = d.pick(d.axes(rank), d.axes(rank), None)
@@ -98,7 +98,7 @@ def slices(d):
         d.setting("steps", [d.pick(1, 1, 2, 3, -1, -1, -2, d.pick(*far)) for _ in range(count)])
 
 
-@recipe("Gather")
+@recipe
 def gather(d):
     shape = d.shape(1)
     d.data(shape, 0.3)
@@ -106,7 +106,7 @@ def gather(d):
     d.give(indices(d, d.shape(0, 2), shape[d.get("axis", 0)]), 0.5 * bool(d.feed))
 
 
-@recipe("GatherElements Scatter ScatterElements")
+@recipe
 def elements(d):
     """Of two writes to one place ONNX keeps either, so there are none without a reduction."""
     shape = d.shape(1)
@@ -120,7 +120,7 @@ def elements(d):
         d.data(own, 0.2)
 
 
-@recipe("GatherND")
+@recipe
 def gather_nd(d):
     shape = d.shape(1)
     d.data(shape, 0.2)
@@ -131,7 +131,7 @@ def gather_nd(d):
     d.give(np.stack(columns, -1), 0.4 * bool(d.feed))
 
 
-@recipe("ScatterND")
+@recipe
 def scatter_nd(d):
     shape = d.shape(1)
     d.data(shape, 0.2)
@@ -144,19 +144,19 @@ def scatter_nd(d):
     d.fixed.update(["x1", "x2"])
 
 
-@recipe("Expand")
+@recipe
 def expand(d):
     shape = [0 if d.chance(0.05) else size for size in d.shape()]
     d.data(d.broadcastable(shape))
     d.setting("shape", d.broadcastable(shape), 0.7)
 
 
-@recipe("Tile")
+@recipe
 def tile(d):
     d.setting("repeats", d.sizes(d.data(d.shape(1)).ndim, d.pick(0, 1, 1), 3), 0.7)
 
 
-@recipe("Pad")
+@recipe
 def pad(d):
     rank = d.data(d.shape(1)).ndim
     d.maybe(mode=d.pick("constant", "reflect", "edge", "wrap"))
@@ -168,7 +168,7 @@ def pad(d):
         d.setting("axes", axes, 0.95)
 
 
-@recipe("OneHot")
+@recipe
 def one_hot(d):
     """ONNX Runtime has kernels for only these combinations of types."""
     kinds = d.pick("lll", "llf", "lif", "iif", "fll", "fff", "lfi", "iff", "ifi", "lfl", "lff")
@@ -183,20 +183,20 @@ def one_hot(d):
     d.maybe(axis=d.axis(len(shape) + 1))
 
 
-@recipe("ConstantOfShape")
+@recipe
 def constant_of_shape(d):
     d.setting("shape", d.sizes(d.pick(0, 1, 2, 3), d.pick(0, 1, 1), 4), 0.1)
     dtype = np.dtype(d.pick("float32", "float16", "int32", "int64", "bool"))
     d.maybe(value=numpy_helper.from_array(np.asarray(d.values([1], dtype), dtype)))
 
 
-@recipe("EyeLike")
+@recipe
 def eye(d):
     d.data(d.shape(2, 2))
     d.maybe(k=d.random.randint(-6, 6), dtype=d.pick(1, 6, 7, 10))
 
 
-@recipe("Trilu")
+@recipe
 def trilu(d):
     d.data(d.shape(2))
     d.setting(
@@ -206,7 +206,7 @@ def trilu(d):
     )
 
 
-@recipe("DepthToSpace SpaceToDepth")
+@recipe
 def blocks(d):
     side, (batch, channels, height, width) = d.pick(1, 2, 3), d.sizes(4, 1, 3)
     if d.op == "DepthToSpace":
@@ -217,7 +217,7 @@ def blocks(d):
     d.maybe(mode=d.pick("DCR", "CRD"))
 
 
-@recipe("ReverseSequence")
+@recipe
 def reverse_sequence(d):
     shape, batch = d.shape(2), d.pick(0, 1)
     d.data(shape)
@@ -227,7 +227,7 @@ def reverse_sequence(d):
     d.give(d.sizes(shape[batch], 0, shape[1 - batch]), 0.3)
 
 
-@recipe("TensorScatter")
+@recipe
 def tensor_scatter(d):
     shape = d.pick(d.shape(4, 4), d.shape(4, 4), d.shape(3, 4))
     d.data(shape)

@@ -8,29 +8,25 @@ from tests.support.sweep.recipes import recipe
 CAST_TYPES = [1, 1, 10, 6, 7, 9, 2, 3]
 
 
-@recipe(
-    """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid
-    HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg NonZero Not Reciprocal Relu Round Selu
-    Shrink Sigmoid Sign Sin Sinh Size Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu"""
-)
+@recipe
 def unary(d):
     d.data(d.shape())
 
 
-@recipe("Celu")
+@recipe
 def celu(d):
     d.maybe(alpha=d.pick(0.1, 2.5, -0.7))
     d.data(d.shape())
 
 
-@recipe("Add And Equal Greater GreaterOrEqual Less LessOrEqual Mul Or Sub Xor")
+@recipe
 def binary(d):
     shape = d.shape()
     d.data(d.broadcastable(shape), 0.1)
     d.data(d.broadcastable(shape), 0.4 * bool(d.feed))
 
 
-@recipe("Div Mod")
+@recipe
 def quotient(d):
     """ONNX Runtime refuses an integer divisor of zero."""
     shape = d.shape()
@@ -46,7 +42,7 @@ def quotient(d):
         )
 
 
-@recipe("Pow")
+@recipe
 def power(d):
     shape = d.shape()
     d.data(d.broadcastable(shape), 0.1)
@@ -56,21 +52,21 @@ def power(d):
         d.data(d.broadcastable(shape), 0.4 * bool(d.feed))
 
 
-@recipe("Max Mean Min Sum")
+@recipe
 def variadic(d):
     shape = d.shape()
     for index in range(d.pick(1, 2, 2, 3, 4)):
         d.data(d.broadcastable(shape) if d.opset > 7 else shape, 0.3 * bool(index))
 
 
-@recipe("Where")
+@recipe
 def where(d):
     shape = d.shape()
     for index in range(3):
         d.data(d.broadcastable(shape), 0.3 * bool(index))
 
 
-@recipe("PRelu")
+@recipe
 def prelu(d):
     """ONNX Runtime also lets the slope be the larger of the two."""
     shape = d.shape()
@@ -78,7 +74,7 @@ def prelu(d):
     d.weights(d.broadcastable(shape))
 
 
-@recipe("Clip")
+@recipe
 def clip(d):
     x = d.data(d.shape())
     for name in ("min", "max"):
@@ -86,7 +82,7 @@ def clip(d):
         d.setting(name, d.pick(bound, bound, bound, None), 0.7)
 
 
-@recipe("Cast CastLike")
+@recipe
 def cast(d):
     """ONNX leaves undefined a float that its integer cannot hold."""
     to = d.pick(*CAST_TYPES)
@@ -104,7 +100,7 @@ def cast(d):
         d.give([0], dtype=dtype)
 
 
-@recipe("Dropout")
+@recipe
 def dropout(d):
     d.data(d.shape())
     d.outputs = d.pick(1, 2)
@@ -113,7 +109,7 @@ def dropout(d):
         d.setting("training_mode", d.pick(None, False))
 
 
-@recipe("QuantizeLinear DequantizeLinear")
+@recipe
 def quantisation(d):
     shape, quantises = [2 * size for size in d.shape(1, 3, 3)], d.op == "QuantizeLinear"
     real = np.dtype(d.pick("float32", "float32", "float16") if d.opset >= 19 else "float32")
@@ -139,10 +135,7 @@ def quantisation(d):
         d.give(np.full(sizes, d.pick(0, 0, 0, 3)), 0.9, "int8")
 
 
-@recipe(
-    """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
-    ReduceSum ReduceSumSquare"""
-)
+@recipe
 def reduction(d):
     shape = d.shape() if d.chance(0.97) else [70_000]
     d.rigid = {70_000}
@@ -150,21 +143,21 @@ def reduction(d):
     d.setting("axes", d.pick(None, [], d.axes(len(shape)), d.axes(len(shape))), 0.95)
 
 
-@recipe("ArgMax ArgMin Hardmax LogSoftmax LpNormalization Softmax")
+@recipe
 def along_an_axis(d):
     shape = d.shape(1)
     d.data(shape)
     d.maybe(axis=d.axis(len(shape)), p=d.pick(1, 2))
 
 
-@recipe("CumSum")
+@recipe
 def cumulative(d):
     shape = d.shape(1)
     d.data(shape)
     d.setting("axis", d.pick(d.axis(len(shape)), [d.axis(len(shape))]), 0.95)
 
 
-@recipe("TopK")
+@recipe
 def top_k(d):
     shape = d.shape(1)
     d.data(shape)
@@ -174,13 +167,13 @@ def top_k(d):
     d.outputs = 2
 
 
-@recipe("BlackmanWindow HammingWindow HannWindow")
+@recipe
 def window(d):
     d.counted(d.pick(1, 2, 5, 16))
     d.maybe(output_datatype=d.pick(1, 10, 6))
 
 
-@recipe("Range")
+@recipe
 def arange(d):
     dtype = d.dtype()
     step = d.pick(1, 2, -1, -3, 0.1, 0.25, -0.3) if dtype.kind == "f" else d.pick(1, 2, -1, -3)

@@ -1,11 +1,8 @@
-"""For each operator, operands whose shapes fit each other. See `Draw` for the rest."""
+"""Recipes draw operands whose shapes fit each other. An operator's entry names its recipe."""
 
 RECIPES = {}
 
 
-def recipe(ops):
-    def register(function):
-        RECIPES.update(dict.fromkeys(ops.split(), function))
-        return function
-
-    return register
+def recipe(function):
+    RECIPES[function.__name__] = function
+    return function

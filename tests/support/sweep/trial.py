@@ -8,24 +8,27 @@ from pathlib import Path
 
 import numpy as np
 
-from partitioner.build.job import prepare
-from partitioner.bundle.reader import MODELS
-from partitioner.compare import allowing_for
+from partitioner.building.pipeline import run_stages
 from partitioner.engines import flavour
 from partitioner.engines.builder import Builder
 from partitioner.engines.check import evaluator_of, jittered, magnifies_rounding, node_tolerance
-from partitioner.engines.cpu import OrtError, OrtModel, Settings
-from partitioner.engines.guard import outside
 from partitioner.engines.network.graph import RunFailure, Unevaluable
-from partitioner.planning.blocks import TENSORRT
-from partitioner.planning.options import Options
-from partitioner.planning.shapes.size import hi, is_sampled, lo, opt, origins
+from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel
+from partitioner.engines.request import Inexact
+from partitioner.graph.symbolic import data_sources, hi, is_sampled, lo, opt
+from partitioner.graph.weights import WeightStore
+from partitioner.notes import Warner
+from partitioner.ops.registry import SPECS
+from partitioner.options import Options
+from partitioner.planning.writer import OnnxWriter
+from partitioner.tensors.compare import allowing_for
+from partitioner.tensors.ranges import outside
 from tests.support.sweep import control, layers, layout, pointwise  # noqa: F401 (they register recipes)
 from tests.support.sweep.draw import Draw, Impossible
 from tests.support.sweep.known import explain, explain_failure
 from tests.support.sweep.recipes import RECIPES
 
-PLAIN = Settings(optimise=False, threads=1)
+PLAIN = OrtConfig(optimise=False, threads=1)
 
 
 class InProcess:
@@ -38,18 +41,18 @@ class InProcess:
         self.toolchain = flavour.Toolchain("rtx", trt.__version__, flavour.PORTABLE, "")
         self.builder = Builder(trt, self.toolchain)
         self._scratch = tempfile.TemporaryDirectory()
-        self.folder = Path(self._scratch.name)
+        self.models = Path(self._scratch.name)
 
     def probe(self, request):
         self._at_stake("refused")  # a build survives TensorRT's crash, and moves the node
-        reply = self.builder.answer(request, self.folder / MODELS, None)
+        reply = self.builder.answer(request, self.models, None)
         self._at_stake("crashed")
         return reply
 
 
 def draw(op, seed):
     try:
-        RECIPES[op](drawn := Draw(op, seed))
+        RECIPES[SPECS["", op].sweep](drawn := Draw(op, seed))
         return drawn.case()
     except Impossible:
         return None
@@ -70,7 +73,7 @@ def references(case):
     return session, runs
 
 
-def judge(service, case, session, runs):
+def judge(pool, case, session, runs):
     """One word for the outcome, and details if something is wrong."""
     feeds = [feed for feed, _ in runs]
     shapes = {
@@ -80,49 +83,50 @@ def judge(service, case, session, runs):
         for name in feeds[0]
     }
     options = Options(strategy="fewest", shapes=shapes, samples=feeds, **case.options)
-    job = prepare(case.model, options, service, quiet=True)
+    support, _, placed, _ = run_stages(case.model, options, pool, Warner(silent=True), dry=True)
+    facts = support.facts
+    writer = OnnxWriter(facts, options, WeightStore(pool.models))
     for number, (_, expected) in enumerate(runs):
-        if problem := _shape_problem(job, expected, at_opt=number == 0):
+        if problem := _shape_problem(facts, expected, at_opt=number == 0):
             return "differs", problem
-    blocks = job.planner().blocks
-    twins = {block: job.twin(block)[0] for block in blocks}
-    engines = [block for block in blocks if block.device == TENSORRT]
+    groups = placed.groups
+    twins = {group: writer.model_of(group)[0] for group in groups}
+    engines = placed.engines
 
-    def request(block, build):
-        return job.subgraphs.form(twins[block], block.inputs, block.outputs, build=build).request
+    def request(group, build):
+        return writer.request(twins[group], group.inputs, group.outputs, build=build).request
 
-    def on_twin(block, feed):
-        return OrtModel(twins[block].SerializeToString(), PLAIN, service.folder / MODELS).run(feed)
+    def on_twin(group, feed):
+        return OrtModel(twins[group].SerializeToString(), PLAIN, pool.models).run(feed)
 
     def differences(run):
-        found = (_difference(job, blocks, run, case, session, *pair) for pair in runs)
+        found = (_difference(groups, run, case, session, *pair) for pair in runs)
         return min(filter(None, found), default=None)  # "differs" sorts before "known"
 
     if found := differences(on_twin):
         return found[0], f"through its twins, {found[1]}" if found[0] == "differs" else found[1]
-    if any(service.probe(request(block, False)).error for block in engines):
+    if any(pool.probe(request(group, False)).error for group in engines):
         return "refused", ""
     evaluators = {
-        block: evaluator_of(service.builder, request(block, False), service.folder / MODELS)
-        for block in engines
+        group: evaluator_of(pool.builder, request(group, False), pool.models) for group in engines
     }
 
-    def on_network(block, feed):
-        ranges = job.subgraphs.shape_ranges(block.inputs), job.subgraphs.value_ranges(block.inputs)
-        if block not in evaluators or outside(feed, *ranges):
-            return on_twin(block, feed)
-        return evaluators[block].run(list(feed.values()))
+    def on_network(group, feed):
+        ranges = facts.shape_ranges(group.inputs), facts.value_ranges(group.inputs)
+        if group not in evaluators or outside(feed, *ranges):
+            return on_twin(group, feed)
+        return evaluators[group].run(list(feed.values()))
 
     if engines and (found := differences(on_network)):
-        builds = not any(service.probe(request(block, True)).error for block in engines)
+        builds = not any(pool.probe(request(group, True)).error for group in engines)
         return found if builds else ("refused", "")
-    subject = (node for block in engines for node in block.nodes if node.name.startswith("subject"))
+    subject = (node for group in engines for node in group.nodes if node.name.startswith("subject"))
     return ("agrees" if any(subject) else "on the CPU"), ""
 
 
-def _shape_problem(job, expected, at_opt):
-    for value, array in zip(job.model.graph.outputs, expected, strict=True):
-        fact = job.subgraphs.analysis.fact(value)
+def _shape_problem(facts, expected, at_opt):
+    for value, array in zip(facts.model.graph.outputs, expected, strict=True):
+        fact = facts.of(value)
         for stated in (fact.kind.dims, fact.shape):
             if stated is not None and (
                 len(stated) != array.ndim
@@ -137,22 +141,22 @@ def _shape_problem(job, expected, at_opt):
 def _admits(size, actual, at_opt):
     if size is None or is_sampled([size]):
         return True
-    if at_opt and not origins([size]):
+    if at_opt and not data_sources([size]):
         return max(opt(size), 0) == actual
     return lo(size) <= actual <= max(hi(size), 0)
 
 
-def _difference(job, blocks, run, case, session, feed, expected):
+def _difference(groups, run, case, session, feed, expected):
     values = dict(feed)
     try:
-        for block in blocks:
-            results = run(block, {value.name: values[value.name] for value in block.inputs})
-            values.update(zip((value.name for value in block.outputs), results, strict=True))
+        for group in groups:
+            results = run(group, {value.name: values[value.name] for value in group.inputs})
+            values.update(zip((value.name for value in group.outputs), results, strict=True))
     except (RunFailure, Unevaluable, OrtError) as error:
         return _outcome(explain_failure(case, feed, str(error)), feed, repr(error))
     arrays = [*feed.values(), *expected]
     half = case.options or any(array.dtype == np.float16 for array in arrays)
-    allowed = node_tolerance(case.op, half=bool(half))
+    allowed = node_tolerance(SPECS["", case.op].inexact, half=bool(half))
     for index, name in enumerate(session.outputs):
         noise = _noise(case, session, feed, index, expected[index], bool(half))
         found = allowing_for(noise, values[name], expected[index], allowed)
@@ -174,10 +178,11 @@ def _noise(case, session, feed, index, expected, half):
     So may any result under `--precision fp16`, which rounds the inputs themselves.
     """
     random = np.random.default_rng(0)
+    inexact = SPECS["", case.op].inexact
     has_body = case.op in ("If", "Loop", "Scan")
-    if not case.options and (has_body or not magnifies_rounding(case.op, half=half)):
+    if not case.options and (has_body or not magnifies_rounding(inexact, half=half)):
         return
-    data = {"x0"} & feed.keys() if case.op in ("Resize", "Upsample") else feed
+    data = {"x0"} & feed.keys() if Inexact.RESAMPLES in inexact else feed
     for _ in range(8):
         moved = feed | {name: jittered(feed[name], random, half=half) for name in data}
         yield session.run(moved)[index], expected, "rounding alone moves it"

@@ -1,0 +1,105 @@
+"""The one place where a request to TensorRT is put together.
+
+A request has positional names, and only the varying axes dynamic, so equal blocks give equal bytes.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from partitioner.engines.request import (
+    BuilderConfig,
+    Departure,
+    Expected,
+    Request,
+    builder_fields,
+    input_name,
+    output_name,
+)
+from partitioner.tensors.ranges import Range
+
+_ALIAS = re.compile(r"\b(?:input|output|node|value)_\d+(?!\d)")
+
+
+@dataclass(frozen=True)
+class NamedRequest:
+    """A request, and the way back from its positional names."""
+
+    request: Request
+    originals: dict[str, str]  # the model's own name for each positional one
+
+    def restore(self, message: str) -> str:
+        return _ALIAS.sub(lambda match: self.originals.get(match[0], match[0]), message)
+
+    def describe(self, departure: Departure) -> str:
+        node = self.originals[f"node_{departure.node}"]
+        return f"at node {node!r}, {self.restore(departure.words)}"
+
+    def nodes_named_in(self, message: str) -> list[str]:
+        aliases = [alias for alias in _ALIAS.findall(message) if alias.startswith("node")]
+        return list(dict.fromkeys(self.originals[a] for a in aliases if a in self.originals))
+
+
+def assemble_request(
+    twin: onnx.ModelProto,
+    config: BuilderConfig,
+    shapes: Mapping[str, Range],
+    values: Mapping[str, Range],
+    output_shapes: Sequence[list[int | None] | None] = (),
+    *,
+    build: bool = True,
+    keep_edge_names: bool = False,
+) -> NamedRequest:
+    """`twin` is left as it is. Its names must be unique across scopes."""
+    model = onnx.ModelProto()
+    model.CopyFrom(twin)
+    graph = model.graph
+    alias: dict[str, str] = defaultdict(lambda: f"value_{len(alias)}", {"": ""})
+    for ports, name in ((graph.input, input_name), (graph.output, output_name)):
+        alias.update((p.name, p.name if keep_edge_names else name(i)) for i, p in enumerate(ports))
+    for port in graph.input:
+        low, _, high = shapes[port.name]
+        fixed = [size if size == most else None for size, most in zip(low, high, strict=True)]
+        port.type.CopyFrom(
+            onnx.helper.make_tensor_type_proto(port.type.tensor_type.elem_type, fixed)
+        )
+    expected = [
+        Expected(
+            alias[port.name],
+            onnx.helper.tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type).name,
+            output_shapes[index] if output_shapes else None,
+        )
+        for index, port in enumerate(graph.output)
+    ]
+    originals = _rename(graph, alias)
+    originals.update((new, old) for old, new in alias.items())
+    request = Request(
+        model.SerializeToString(),
+        {alias[name]: own for name, own in shapes.items()},
+        {alias[name]: own for name, own in values.items()},
+        expected,
+        build,
+        **builder_fields(config),
+    )
+    return NamedRequest(request, originals)
+
+
+def _rename(graph: onnx.GraphProto, alias: dict[str, str]) -> dict[str, str]:
+    nodes: dict[str, str] = {}
+    scopes = [graph]
+    for scope in scopes:
+        for node in scope.node:
+            nodes[name := f"node_{len(nodes)}"] = node.name
+            node.name = name
+            node.input[:] = [alias[value] for value in node.input]
+            node.output[:] = [alias[value] for value in node.output]
+            scopes.extend(found.g for found in node.attribute if found.HasField("g"))
+        for group in (scope.input, scope.output, scope.initializer, scope.value_info):
+            for item in group:
+                item.name = alias[item.name]
+    return nodes

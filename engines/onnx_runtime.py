@@ -1,0 +1,194 @@
+"""Runs one ONNX model on ONNX Runtime."""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from partitioner.errors import OptionError, PartitionerError
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
+VERSION: str = ort.__version__
+
+_NO_NUMPY_TYPE = re.compile(r"bfloat16|float[468]e|int[24]\b")
+
+
+class OrtError(PartitionerError):
+    """ONNX Runtime refused a model or failed while running it."""
+
+
+@dataclass(frozen=True)
+class OrtConfig:
+    custom_ops: tuple[str, ...] = ()
+    providers: tuple[str | tuple[str, dict[str, Any]], ...] = (CPU,)
+    optimise: bool = True
+    threads: int = 0  # 0 is one per core
+    shares_cores: bool = True  # other sessions run between this one's calls
+
+
+class OrtModel:
+    """A session. `run` may be called from many threads at once."""
+
+    def __init__(self, model: Path | bytes, config: OrtConfig, folder: Path | None = None) -> None:
+        """`folder` holds the external weights of a model that is passed as bytes."""
+        with _translated():
+            if config.providers != (CPU,):
+                _find_gpu_libraries()
+            self.session = ort.InferenceSession(
+                model if isinstance(model, bytes) else str(model),
+                _session_options(config, folder),
+                providers=list(config.providers),
+                enable_fallback=0,
+            )
+        self.types: dict[str, str] = {arg.name: arg.type for arg in self.session.get_outputs()}
+        self.outputs = list(self.types)
+        edges = [*self.session.get_inputs(), *self.session.get_outputs()]
+        self.opaque = {arg.name for arg in edges if _NO_NUMPY_TYPE.search(arg.type)}
+
+    @property
+    def provider(self) -> str:
+        """The first provider that really loaded; ONNX Runtime drops the others silently."""
+        return str(self.session.get_providers()[0])
+
+    def run(self, feed: Mapping[str, Any], options: Any = None) -> list[Any]:
+        """Values of a type that NumPy lacks pass in and out as `OrtValue`s."""
+        try:
+            if self.opaque:
+                return self._run_opaque(feed)
+            return self.session.run(self.outputs, feed, options)  # type: ignore[no-any-return]
+        except Exception as error:
+            raise OrtError(_plain(error)) from error
+
+    def run_within(self, feed: Mapping[str, Any], seconds: float) -> list[Any]:
+        options = ort.RunOptions()
+        timer = threading.Timer(seconds, setattr, (options, "terminate", True))
+        timer.start()
+        try:
+            return self.run(feed, options)
+        finally:
+            timer.cancel()
+
+    def _run_opaque(self, feed: Mapping[str, Any]) -> list[Any]:
+        values = {
+            name: value if name in self.opaque else ort.OrtValue.ortvalue_from_numpy(value)
+            for name, value in feed.items()
+        }
+        results = self.session.run_with_ort_values(self.outputs, values)
+        return [
+            value if name in self.opaque else value.numpy()
+            for name, value in zip(self.outputs, results, strict=True)
+        ]
+
+
+class Binding:
+    """Lets a model write chosen outputs straight into the caller's memory. For one thread."""
+
+    def __init__(self, model: OrtModel, targets: Mapping[str, NDArray[Any]]) -> None:
+        self._session = model.session
+        self._binding = model.session.io_binding()
+        self._targets = targets
+        self._free = [name for name in model.outputs if name not in targets]
+        for name, array in targets.items():
+            self._binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        for name in self._free:
+            self._binding.bind_output(name)
+
+    def run(self, feed: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        """Returns the outputs that have no target, in the model's order."""
+        binding = self._binding
+        try:
+            for name, array in feed.items():
+                binding.bind_cpu_input(name, array)
+            for name in self._free:  # else the previous result is overwritten, at its old size
+                binding.bind_output(name)
+            self._session.run_with_iobinding(binding)
+        except Exception as error:
+            raise OrtError(_plain(error)) from error
+        if not self._free:
+            return []
+        return [np.array(value.numpy()) for value in binding.get_outputs()[len(self._targets) :]]
+
+
+def to_numpy(value: Any) -> Any:
+    """What ONNX Runtime's own `run` would have returned for this value."""
+    with _translated():
+        return value.numpy() if isinstance(value, ort.OrtValue) else value
+
+
+def available_providers() -> Sequence[str]:
+    return ort.get_available_providers()  # type: ignore[no-any-return]
+
+
+@cache
+def reads_opset(version: int) -> bool:
+    header = f'<ir_version: 8, opset_import: ["": {version}]>'
+    model = onnx.parser.parse_model(header + "g(float x) => (float y) { y = Neg(x) }")
+    try:
+        OrtModel(model.SerializeToString(), OrtConfig(optimise=False, threads=1))
+    except OrtError:
+        return False
+    return True
+
+
+@cache
+def _find_gpu_libraries() -> None:
+    """ONNX Runtime does not look by itself for the CUDA libraries that pip installs."""
+    with redirect_stdout(sys.stderr):
+        ort.preload_dlls()
+
+
+def _session_options(config: OrtConfig, folder: Path | None) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # every failure is raised as well
+    options.intra_op_num_threads = config.threads
+    if config.shares_cores:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not config.optimise:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    if folder is not None:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, str(folder))
+    for library in config.custom_ops:
+        try:
+            options.register_custom_ops_library(library)
+        except Exception as error:
+            raise OptionError(
+                f"cannot load the custom operator library {library}: {_plain(error)}; "
+                "name a shared library built for this ONNX Runtime"
+            ) from error
+    return options
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except PartitionerError:
+        raise
+    except Exception as error:  # ONNX Runtime's exceptions share no base class
+        raise OrtError(_plain(error)) from error
+
+
+def _plain(error: Exception) -> str:
+    """The message without its status prefix and C++ source positions."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    text = re.sub(
+        r"/\S+\.(?:cc|h):\d+ (?:[^()]*onnxruntime::[^()]*\([^()]*\)(?: const)? )?", "", text
+    )
+    return " ".join(text.split())

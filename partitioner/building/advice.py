@@ -1,0 +1,78 @@
+"""What would make a plan better, found by placing again."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from partitioner.bundle.format import Advice, Plan
+from partitioner.graph.nodes import bodies
+from partitioner.ops.registry import spec_of
+from partitioner.ops.spec import Trait
+from partitioner.options import Options
+from partitioner.planning.costs import CostModel
+from partitioner.planning.layout import Layout
+from partitioner.planning.place import place
+from partitioner.planning.support import Support
+from partitioner.reasons import Reason
+
+_OPERATORS = 3  # the commonest on the CPU are each tried on the GPU
+_CHOICES = (Reason.UNPROFITABLE, Reason.SMALL_BLOCK, Reason.CONSTANT)
+_WORTH_SAYING = 0.02  # of the predicted latency
+
+
+class Planned(NamedTuple):
+    """A plan, and all that is needed to place its nodes again."""
+
+    support: Support
+    costs: CostModel
+    layout: Layout
+    plan: Plan
+
+
+def advise(
+    planned: Planned, options: Options, replan: Callable[[Options], Planned]
+) -> list[Advice]:
+    """The largest predicted gain first."""
+    current, found = planned.layout, []
+    for words, other in _alternatives(planned, options, replan):
+        gain = current.predicted_ns - other.predicted_ns
+        if gain <= _WORTH_SAYING * current.predicted_ns:
+            continue
+        before, after = len(current.engines), len(other.engines)
+        if before == after:
+            effect = f"a call is {gain / current.predicted_ns:.0%} shorter"
+        elif after == 0:
+            effect = "the whole model stays on the CPU"
+        else:
+            effect = f"{before} engine{' becomes' if before == 1 else 's become'} {after}"
+        found.append(Advice(f"{words}, {effect}", after, gain / 1e3))
+    return sorted(found, key=lambda advice: -advice.predicted_gain_us)
+
+
+def _alternatives(
+    planned: Planned, options: Options, replan: Callable[[Options], Planned]
+) -> Iterator[tuple[str, Layout]]:
+    support, costs, layout, _ = planned
+    refused: dict[str, list[ir.Node]] = defaultdict(list)
+    for node, rejection in layout.fallbacks.items():
+        if rejection.reason not in _CHOICES and not bodies(node):
+            refused[node.op_type].append(node)
+    for op, nodes in sorted(refused.items(), key=lambda item: -len(item[1]))[:_OPERATORS]:
+        subject = f"this {op} node" if len(nodes) == 1 else f"these {len(nodes)} {op} nodes"
+        supposed = replace(layout.overrides, supposed=set(nodes))
+        yield f"with {subject} on the GPU", place(support, costs, options, supposed)
+
+    if options.strategy != "auto":
+        changed = replace(options, strategy="auto")
+        yield "with --strategy auto", place(support, costs, changed, layout.overrides)
+    if not options.kernels and any(support.kernel(node) is not None for node in layout.fallbacks):
+        changed = replace(options, kernels=True)
+        yield "with --kernels", place(support, costs, changed, layout.overrides)
+    traits = (spec_of(nodes[0]).traits for nodes in refused.values())
+    if not options.dequantize and any(Trait.DYNAMICALLY_QUANTISED in own for own in traits):
+        yield "with --dequantize", replan(replace(options, dequantize=True)).layout

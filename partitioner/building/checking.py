@@ -1,0 +1,227 @@
+"""Checks the numbers of one engine: on its parsed network, and on a GPU where there is one."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import onnx
+
+from partitioner.building.generated import generated_inputs
+from partitioner.building.memo import code_digest
+from partitioner.building.pool import BuildPool, NotEvaluated
+from partitioner.bundle.format import Checked
+from partitioner.engines import onnx_runtime
+from partitioner.engines.assemble import NamedRequest, assemble_request
+from partitioner.engines.network.graph import Array, Rounding
+from partitioner.engines.request import (
+    BuilderConfig,
+    Departure,
+    Inexact,
+    Packed,
+    Request,
+    input_name,
+)
+from partitioner.engines.runner import EngineFailure, Loader, ShapeRefused
+from partitioner.engines.single import SingleEngine
+from partitioner.errors import DeviceError
+from partitioner.kernels.device import DeadContext, open_device
+from partitioner.ops.registry import SPECS
+from partitioner.protos import graphs_in, nodes_in, tensors_in
+from partitioner.tensors.compare import FLOAT16, FLOAT32, Difference, Tolerance, allowing_for
+from partitioner.tensors.ranges import Range
+
+Inputs = Sequence[Array]
+
+_PRODUCTS = {op for (_, op), spec in SPECS.items() if Inexact.TF32 in spec.inexact}
+_NOISE_SEEDS = (1, 2, 3)
+_TRIVIAL = '<ir_version: 8, opset_import: ["": 13]> g(float[1] x) => (float[1] y) { y = Relu(x) }'
+
+
+class CheckResult(msgspec.Struct, frozen=True):
+    checked: Checked = "none"
+    note: str = ""  # on which inputs, or why on none
+    departures: list[Departure] = []  # nodes that the network computes wrongly
+    wrong: str = ""  # how the engine differs on the GPU, where the network does not
+    broken: str = ""  # why the engine does not run on the GPU
+    fatal: bool = False  # it crashed the GPU, which this process cannot use again
+
+
+SKIPPED = CheckResult(note="--no-check was given")
+
+
+class EngineChecker:
+    """May be called from many threads."""
+
+    def __init__(self, pool: BuildPool) -> None:
+        self._pool = pool
+        self._results: dict[str, CheckResult] = {}
+        self._gpu_lock = threading.Lock()
+        self._gpu_trouble: str | None = None  # None until the GPU has been tried
+
+    def check(self, named: NamedRequest, engine: Path, samples: Sequence[Inputs]) -> CheckResult:
+        """Every sample is compared. Generated inputs are, only if no sample shows anything."""
+        result = self._remembered(named.request, engine, samples)
+        return msgspec.structs.replace(result, note=named.restore(result.note))
+
+    def _remembered(self, request: Request, engine: Path, samples: Sequence[Inputs]) -> CheckResult:
+        pool, key = self._pool, self._key(request, samples)
+        if key in self._results:
+            return self._results[key]
+        if pool.cache is not None and (record := pool.cache.get("check", key)) is not None:
+            return msgspec.msgpack.decode(record, type=CheckResult)
+        result, lasting = self._check(request, engine, samples)
+        pool.had_trouble |= not lasting
+        if pool.cache is not None and lasting:
+            pool.cache.put("check", key, msgspec.msgpack.encode(result))
+        self._results[key] = result
+        return result
+
+    @cached_property
+    def _loader(self) -> Loader | None:
+        try:
+            return Loader(self._pool.toolchain, open_device(0), self._pool.plugins)
+        except DeviceError:
+            return None
+
+    def _run(self, request: Request, engine: Path, inputs: Inputs, *, eager: bool) -> list[Array]:
+        assert self._loader is not None
+        types = [np.dtype(output.dtype) for output in request.outputs]
+        self._loader.errors.take_background()  # those of another engine
+        with SingleEngine(self._loader, engine.read_bytes(), types, eager=eager) as single:
+            return single.run(inputs)
+
+    def _trouble_with_any_engine(self) -> str:
+        """If a trivial engine fails, the failure of another says nothing about its nodes."""
+        if self._gpu_trouble is None:
+            trivial = onnx.parser.parse_model(_TRIVIAL)
+            request = assemble_request(
+                trivial, BuilderConfig(), {"x": Range([1], [1], [1])}, {}
+            ).request
+            engine = self._pool.folder / self._pool.build(request).engine
+            self._gpu_trouble = ""
+            try:
+                self._run(request, engine, [np.ones(1, np.float32)], eager=False)
+            except DeviceError as error:
+                self._gpu_trouble = str(error)
+        return self._gpu_trouble
+
+    def _check(
+        self, request: Request, engine: Path, samples: Sequence[Inputs]
+    ) -> tuple[CheckResult, bool]:
+        """The result, and whether the same inputs would always give it."""
+        best = CheckResult(note="its inputs at the opt shapes are too large to generate")
+        lasting, settled = True, False
+        for number, inputs in enumerate(itertools.chain(samples, generated_inputs(request))):
+            generated = number >= len(samples)
+            if generated and settled:
+                break
+            source = "on generated inputs" if generated else "on the samples"
+            finding = self._pool.check(request, inputs, generated=generated)
+            if finding.departures:
+                return CheckResult(note=source, departures=finding.departures), True
+            result = (
+                CheckResult("none", finding.unchecked)
+                if finding.unchecked
+                else CheckResult("network", source)
+            )
+            lasting &= not finding.transient
+            settled |= not finding.inputs_at_fault
+            twin_runs = not (finding.transient or (finding.unchecked and finding.inputs_at_fault))
+            if self._loader is not None and twin_runs:
+                result, repeatable = self._on_gpu(request, engine, inputs, result, source)
+                lasting &= repeatable
+            if result.wrong or result.broken:
+                return result, lasting
+            best = max(result, best, key=lambda own: ("none", "network", "gpu").index(own.checked))
+        return best, lasting
+
+    def _on_gpu(
+        self, request: Request, engine: Path, inputs: Inputs, so_far: CheckResult, source: str
+    ) -> tuple[CheckResult, bool]:
+        """For varying shapes TensorRT-RTX has general and specialised kernels, so both run."""
+        assert self._loader is not None
+        varies = self._loader.rtx and any(own.min != own.max for own in request.shapes.values())
+        with self._gpu_lock:
+            try:
+                if not (trouble := self._trouble_with_any_engine()):
+                    modes = (False, True) if varies else (False,)
+                    runs = [self._run(request, engine, inputs, eager=eager) for eager in modes]
+            except (EngineFailure, DeadContext) as error:
+                if fatal := isinstance(error, DeadContext):
+                    self._gpu_trouble = f"another engine crashed it: {error}"
+                return CheckResult(note=source, broken=str(error), fatal=fatal), False
+            except (DeviceError, ShapeRefused) as error:
+                trouble = str(error)
+        if trouble:
+            note = f"{so_far.note}; the GPU did not run it: {trouble}"
+            return CheckResult(so_far.checked, note), False
+        found = [own for run in runs for own in against_twin(self._pool, request, inputs, run)]
+        for output, difference in zip(request.outputs * len(runs), found, strict=True):
+            if not difference.passed:
+                return CheckResult(
+                    note=source, wrong=f"on the GPU, '{output.name}' {difference}"
+                ), True
+        unstable = any(own.remark and not own.compared for own in found)
+        told = any(own.compared for own in found) and not unstable
+        return CheckResult("gpu", source) if told else so_far, True
+
+    def _key(self, request: Request, samples: Sequence[Inputs]) -> str:
+        digest = hashlib.sha256(self._pool.key(request).encode() + code_digest())
+        packed = [[Packed.of(array) for array in inputs] for inputs in samples]
+        digest.update(
+            msgspec.msgpack.encode([packed, self._loader is not None, self._pool.custom_ops])
+        )
+        return digest.hexdigest()
+
+
+def against_twin(
+    pool: BuildPool, request: Request, inputs: Inputs, actual: Sequence[Array]
+) -> list[Difference]:
+    """An engine's outputs against its twin's, allowing for what rounding does to its network."""
+    twin = onnx.ModelProto.FromString(request.model)
+    config = onnx_runtime.OrtConfig(pool.custom_ops, optimise=False)
+    session = onnx_runtime.OrtModel(request.model, config, pool.models)
+    expected = session.run({input_name(index): array for index, array in enumerate(inputs)})
+
+    @cache
+    def evaluated(rounding: Rounding) -> list[Array]:
+        return pool.evaluate(request, inputs, rounding)
+
+    def noise(index: int) -> Iterator[tuple[Any, Any, str]]:
+        try:
+            exact = evaluated(Rounding(half=False))[index]
+            for seed in (0, *_NOISE_SEEDS):
+                rounded = evaluated(Rounding(tf32=request.tf32, seed=seed))[index]
+                yield rounded, exact, "rounding alone moves it"
+            yield exact, expected[index], "the order of its sums alone moves it"
+        except NotEvaluated:
+            return
+
+    allowed = tolerance_of(twin, tf32=request.tf32)
+    return [
+        allowing_for(noise(index), own, expected[index], allowed)
+        for index, own in enumerate(actual)
+    ]
+
+
+def tolerance_of(model: onnx.ModelProto, *, tf32: bool) -> Tolerance:
+    """By the narrowest type that the model really computes in, whatever flags it was built with."""
+    nodes = list(nodes_in(model))
+    casts = (found for node in nodes if node.op_type == "Cast" for found in node.attribute)
+    types = {
+        *(tensor.data_type for tensor in tensors_in(model)),
+        *(port.type.tensor_type.elem_type for graph in graphs_in(model) for port in graph.input),
+        *(found.i for found in casts if found.name == "to"),
+    }
+    narrow = onnx.TensorProto.FLOAT16 in types or (
+        tf32 and any(node.op_type in _PRODUCTS for node in nodes)
+    )
+    return FLOAT16 if narrow else FLOAT32

@@ -1,0 +1,172 @@
+"""Writes a layout down as a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+import partitioner
+from partitioner import residency
+from partitioner.building.realise import Built, Engines, model_file
+from partitioner.bundle import format as plans
+from partitioner.engines.flavour import Toolchain
+from partitioner.engines.request import BuilderConfig, builder_fields, input_name
+from partitioner.graph.nodes import name_of, origin
+from partitioner.notes import Note, Topic
+from partitioner.options import Options
+from partitioner.planning.costs import CostModel
+from partitioner.planning.device_profile import DeviceProfile
+from partitioner.planning.layout import Group, Layout
+from partitioner.planning.support import Support
+from partitioner.reasons import Reason
+from partitioner.shapes.facts import Facts
+
+
+def settings_of(options: Options, config: BuilderConfig, profile: DeviceProfile) -> plans.Settings:
+    chosen = options.strategy, options.precision, options.dequantize
+    return plans.Settings(*chosen, profile.source, **builder_fields(config))
+
+
+def describe(
+    support: Support,
+    costs: CostModel,
+    layout: Layout,
+    engines: Engines | None,
+    settings: plans.Settings,
+    toolchain: Toolchain,
+    notes: Sequence[Note],
+) -> plans.Plan:
+    """Without engines the plan is a dry run, and names no file."""
+    facts, model = support.facts, support.facts.model
+    blocks = _Blocks(support, costs, layout, engines).of(layout.groups)
+    edges = [value for group in layout.ids for value in (*group.inputs, *group.outputs)]
+    tensors = {name_of(value): _edge(value, facts) for value in (*model.graph.inputs, *edges)}
+    nodes = [node for group in layout.ids for node in group.nodes]
+    notes = sorted(
+        [*model.notes, *facts.notes, *notes, *_placement_notes(layout)], key=lambda n: n.topic
+    )
+    return plans.Plan(
+        format=plans.FORMAT,
+        producer=f"partitioner {partitioner.__version__}",
+        blocks=blocks,
+        fallbacks=[
+            plans.Fallback(name_of(node), node.op_type, why.reason.value, why.detail)
+            for node, why in layout.fallbacks.items()
+        ],
+        summary=_summary(blocks, tensors, facts, layout, engines or {}),
+        signature=model.signature,
+        input_ranges=dict(facts.ranges),
+        tensors=tensors,
+        origins={name_of(node): source[0] for node in nodes if (source := origin(node))},
+        lower_bound_path=_names(layout.witnesses),
+        settings=settings,
+        toolchain=toolchain,
+        notes=list(dict.fromkeys(note.text for note in notes)),
+    )
+
+
+def record_engine(block: plans.Block, built: Built) -> None:
+    """Note in the block what the builder made of it, and what the check found."""
+    outcome, check = built
+    block.engine, block.capturable = outcome.engine, outcome.reply.capturable
+    on_host = outcome.reply.shape_inputs
+    block.shape_inputs = [name for i, name in enumerate(block.inputs) if input_name(i) in on_host]
+    block.checked, block.check_note = check.checked, check.note
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    support: Support
+    costs: CostModel
+    layout: Layout
+    engines: Engines | None
+
+    def of(self, groups: Sequence[Group]) -> list[plans.Block]:
+        return [self._block(group) for group in groups]
+
+    def _block(self, group: Group) -> plans.Block:
+        facts, own, backend = self.support.facts, group.own_nodes, group.backend
+        block = plans.Block(
+            id=self.layout.ids[group],
+            device=backend.device,
+            nodes=_names(own),
+            ops=[node.op_type for node in own],
+            copied_nodes=_names(node for node in group.nodes if node in group.copied),
+            inputs=_names(group.inputs),
+            outputs=_names(group.outputs),
+            kernel=group.kernel,
+        )
+        if backend.has_regions:
+            (block.condition,) = _names(group.deciding)
+            block.branches = [
+                plans.Branch(self.of(r.groups), _names(r.results)) for r in group.regions
+            ]
+            return block
+        block.flops = min(sum(self.costs.work(node).flops for node in own), 2**62)
+        block.model = None if self.engines is None else model_file(block.id)
+        if backend.on_gpu:
+            block.ranges = facts.shape_ranges(group.inputs)
+            for value in group.inputs:
+                block.range_basis[name_of(value)] = (
+                    "sampled" if facts.of(value).sampled else "proven"
+                )
+        if backend.has_engine:
+            block.value_ranges = facts.value_ranges(group.inputs)
+            for node in own:
+                if why := self.layout.overrides.float32.get(node) or self.support.float32.get(node):
+                    block.float32_nodes[name_of(node)] = why
+            block.check_note = "a dry run builds no engine"
+            if self.engines is not None:
+                record_engine(block, self.engines[group])
+        return block
+
+
+def _names(items: Iterable[ir.Value | ir.Node]) -> list[str]:
+    return [name_of(item) for item in items]
+
+
+def _edge(value: ir.Value, facts: Facts) -> plans.EdgeTensor:
+    fact = facts.of(value)
+    shapes = fact.shape_range
+    return plans.EdgeTensor(str(fact.kind), None if shapes is None else shapes.opt, fact.nbytes)
+
+
+def _summary(
+    blocks: list[plans.Block],
+    tensors: dict[str, plans.EdgeTensor],
+    facts: Facts,
+    layout: Layout,
+    engines: Engines,
+) -> plans.Summary:
+    flat, graph = list(plans.all_blocks(blocks)), facts.model.graph
+    on_gpu = [block for block in flat if block.backend.on_gpu]
+    share = float(0 < len(on_gpu) == len(flat))
+    if flops := sum(block.flops for block in flat):
+        share = sum(block.flops for block in on_gpu) / flops
+    copied = list(residency.copies(blocks, [port.name for port in facts.model.signature.outputs]))
+    crossing = {name for block in flat for name in block.inputs}.difference(_names(graph.inputs))
+    return plans.Summary(
+        engines=len(layout.engines),
+        engine_lower_bound=len(layout.witnesses),
+        gpu_flop_share=share,
+        transfer_bytes=sum(tensors[name].bytes for name in copied),
+        cache_hits=sum(built.outcome.cached for built in engines.values()),
+        transfers=len(copied),
+        boundary_bytes=sum(tensors[name].bytes for name in crossing),
+        predicted_latency_us=layout.predicted_ns / 1e3,
+        predicted_cpu_latency_us=layout.cpu_ns / 1e3,
+    )
+
+
+def _placement_notes(layout: Layout) -> list[Note]:
+    if any(group.backend.on_gpu for group in layout.ids):
+        return []
+    words = "nothing can be offloaded, so the whole model runs on the CPU"
+    if any(own.reason == Reason.UNPROFITABLE for own in layout.fallbacks.values()):
+        words = (
+            "nothing is worth offloading: the model is predicted to run fastest on the CPU; "
+            "--strategy fewest offloads it anyway"
+        )
+    return [Note(Topic.PLACEMENT, words)]

@@ -1,0 +1,141 @@
+"""`plan` and `build`, and the stages that they run.
+
+The cycle collector is paused: each collection walks the whole graph, which is quadratic in all.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from partitioner.building.advice import Planned, advise
+from partitioner.building.dequantization import dequantization_notes
+from partitioner.building.describe import describe, settings_of
+from partitioner.building.memo import Memo
+from partitioner.building.pool import BuildPool
+from partitioner.building.realise import Realiser
+from partitioner.bundle.format import Plan
+from partitioner.bundle.writer import is_about, not_a_bundle, seal, staged, system_error
+from partitioner.collector import collector_paused
+from partitioner.engines.onnx_runtime import OrtConfig, OrtError
+from partitioner.errors import BundleError
+from partitioner.graph.weights import WeightStore
+from partitioner.model.load import Source
+from partitioner.model.normalise import normalise
+from partitioner.model.reference import NotRunnable, reference_model
+from partitioner.notes import Warner
+from partitioner.options import Options
+from partitioner.paths import PathLike
+from partitioner.planning.classify import classify
+from partitioner.planning.costs import CostModel
+from partitioner.planning.device_profile import read_profile
+from partitioner.planning.place import place
+from partitioner.planning.support import Overrides
+from partitioner.planning.writer import OnnxWriter
+from partitioner.shapes.analyse import analyse
+
+
+def run_stages(
+    source: Source,
+    options: Options,
+    pool: BuildPool,
+    warner: Warner,
+    *,
+    dry: bool,
+    fold: bool = True,
+) -> Planned:
+    """The whole pipeline. A dry run builds no engine."""
+    profile, store = read_profile(options.device_profile), WeightStore(pool.models)
+    warner.progress("Loading the model")
+    model = normalise(source, options, fold=fold)
+    for words in model.selection.unmatched:
+        warner.warn(words)
+
+    warner.progress("Deriving shape ranges")
+    facts = analyse(model, options, store)
+
+    warner.progress(f"Asking {pool.toolchain} about each node")
+    writer, costs = OnnxWriter(facts, options, store), CostModel(facts, profile)
+    support = classify(writer, options, pool.toolchain, pool.probe)
+    layout = place(support, costs, options, Overrides())
+
+    engines, notes = None, []
+    if not dry:
+        notes = dequantization_notes(source, writer, options)
+        realiser = Realiser(writer, options, pool)
+        # Every round moves a node to float32 or to the CPU, so the rounds end.
+        while isinstance(outcome := realiser.realise(layout), Overrides):
+            layout = place(support, costs, options, outcome)
+        engines = outcome
+
+    settings = settings_of(options, writer.config, profile)
+    described = describe(support, costs, layout, engines, settings, pool.toolchain, notes)
+    return Planned(support, costs, layout, described)
+
+
+def plan(model: Source, **options: Any) -> Plan:
+    """Decide where each node would run, without building the engines.
+
+    `model` is a path or an `onnx.ModelProto`. The keywords mirror the flags of `partitioner plan`.
+    A build can still move a node to the CPU, if TensorRT fails on it among its neighbours.
+    """
+    chosen = Options.of(options)
+    try:
+        with (
+            collector_paused(),
+            tempfile.TemporaryDirectory(prefix="partitioner-") as folder,
+            BuildPool(chosen, Path(folder)) as pool,
+        ):
+            return _advised_plan(model, chosen, pool, Warner(), dry=True)
+    except OSError as error:
+        if not is_about(error, Path(tempfile.gettempdir())):
+            raise system_error(error) from error
+        raise BundleError(
+            f"cannot write to {tempfile.gettempdir()}: {error.strerror}; free some space, or set "
+            "TMPDIR"
+        ) from error
+
+
+def build(model: Source, output: PathLike, **options: Any) -> Plan:
+    """Partition the model, build its engines, and write the bundle to the folder `output`.
+
+    An earlier bundle there is replaced in one step, and only if the build succeeds.
+    """
+    chosen, warner = Options.of(options), Warner()
+    with (
+        collector_paused(),
+        staged(output, not_a_bundle) as folder,
+        BuildPool(chosen, folder) as pool,
+    ):
+        memo = Memo(model, chosen, pool)
+        if (result := memo.restore(warner)) is not None:
+            return result
+        result = _advised_plan(model, chosen, pool, warner, dry=False)
+        seal(folder, result)
+        if result.fallbacks and not pool.had_trouble:  # a model that builds whole plans quickly
+            memo.store(warner.subjects)
+        return result
+
+
+def _advised_plan(
+    source: Source, options: Options, pool: BuildPool, warner: Warner, *, dry: bool
+) -> Plan:
+    """Folding can show ONNX Runtime's checks a flaw that no run would meet, such as one in a branch
+    that is never taken. If it loads the model but not our pieces, nothing is folded.
+    """
+    stages = partial(run_stages, source, pool=pool)
+    try:
+        planned = stages(options, warner=warner, dry=dry)
+    except NotRunnable as error:
+        try:
+            reference_model(source, OrtConfig(pool.custom_ops))
+        except OrtError:
+            raise error from None
+        stages = partial(stages, fold=False)
+        planned = stages(options, warner=warner, dry=dry)
+    advice = advise(planned, options, partial(stages, warner=Warner(silent=True), dry=True))
+    return msgspec.structs.replace(planned.plan, advice=advice)

@@ -1,0 +1,172 @@
+"""Answers requests from the cache where it can, and from a TensorRT worker where it must."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self, TypeVar
+
+import msgspec
+
+from partitioner.bundle.cache import Cache
+from partitioner.bundle.reader import ENGINES, MODELS, sha256
+from partitioner.engines import builder, flavour
+from partitioner.engines.flavour import Toolchain
+from partitioner.engines.network.graph import Array, Rounding
+from partitioner.engines.pool import WorkerPool
+from partitioner.engines.request import Finding, Packed, Reply, Request
+from partitioner.engines.worker import Answer, Build, Check, Evaluate, Job, Setup
+from partitioner.ops.registry import SPECS
+from partitioner.options import Options
+from partitioner.paths import libraries
+from partitioner.protos import WEIGHTS
+
+_WEIGHT_NAME = re.compile(rf"{WEIGHTS}/[0-9a-f]{{64}}".encode())
+_INEXACT_OPS = {op: spec.inexact for (domain, op), spec in SPECS.items() if not domain}
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class NotEvaluated(Exception):
+    """The network could not be computed on these inputs."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reply: Reply
+    engine: str  # its path inside the bundle
+    cached: bool
+
+
+class BuildPool:
+    """Works in `folder`, which is laid out as a bundle. May be called from many threads."""
+
+    def __init__(self, options: Options, folder: Path, models: Path | None = None) -> None:
+        """`models` holds the weights that requests name, if they are not in `folder`."""
+        self.folder, self.plugins = folder, libraries(options.plugin_libraries)
+        self.models = models or folder / MODELS
+        self.custom_ops = libraries(options.custom_op_libraries)
+        self.cache = None if options.no_cache else Cache(options.cache_dir)
+        self.engine_keys: dict[str, str] = {}  # per engine file
+        self.had_trouble = False  # a failure that may not happen again has shaped the result
+        self._outcomes: dict[str, Outcome] = {}
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        (folder / ENGINES).mkdir(exist_ok=True)
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        setup = Setup(options.tensorrt, self.plugins)
+        self._workers = WorkerPool(setup, options.jobs or min(cores, 8), options.build_timeout)
+        self._chose_jobs = options.jobs is not None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._workers.close()
+        if self.cache is not None:
+            self.cache.trim()
+
+    @property
+    def toolchain(self) -> Toolchain:
+        toolchain = self._workers.greeting.toolchain
+        assert toolchain is not None
+        return toolchain
+
+    def map(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """In parallel, except with classic TensorRT, whose timings would disturb each other."""
+        parallel = self._chose_jobs or self.toolchain.flavour == "rtx"
+        with ThreadPoolExecutor(self._workers.jobs if parallel else 1) as threads:
+            try:
+                return list(threads.map(work, items))
+            except BaseException:
+                self._workers.close()  # or the threads would wait for their builds
+                raise
+
+    def probe(self, request: Request) -> Reply:
+        """No engine is kept."""
+        key = self.key(request)
+        if self.cache is not None and (record := self.cache.get("verdict", key)) is not None:
+            return msgspec.msgpack.decode(record, type=Reply)
+        reply = self._ask(request, None)
+        if self.cache is not None and not reply.transient:
+            self.cache.put("verdict", key, msgspec.msgpack.encode(reply))
+        return reply
+
+    def build(self, request: Request) -> Outcome:
+        """Equal requests are built once, and share a file."""
+        key = self.key(request)
+        with self._locks[key]:
+            if key not in self._outcomes:
+                self._outcomes[key] = self._build(request, key)
+            return self._outcomes[key]
+
+    def check(self, request: Request, inputs: Sequence[Array], *, generated: bool) -> Finding:
+        """Compare the network that TensorRT parses from the request with its twin."""
+        packed = list(map(Packed.of, inputs))
+        answer = self._run(
+            Check(request, str(self.models), packed, generated, _INEXACT_OPS, self.custom_ops)
+        )
+        return answer.finding or Finding(unchecked=answer.problem, transient=True)
+
+    def evaluate(
+        self, request: Request, inputs: Sequence[Array], rounding: Rounding
+    ) -> list[Array]:
+        answer = self._run(
+            Evaluate(request, str(self.models), list(map(Packed.of, inputs)), rounding)
+        )
+        if answer.outputs is None:
+            raise NotEvaluated(answer.problem)
+        return [packed.array() for packed in answer.outputs]
+
+    def _build(self, request: Request, key: str) -> Outcome:
+        name = f"{ENGINES}/{key[:24]}.engine"
+        path, self.engine_keys[name] = self.folder / name, key
+        with path.open("wb") as file:
+            record = None if self.cache is None else self.cache.get("engine", key, file)
+        if record is not None:
+            return Outcome(msgspec.msgpack.decode(record, type=Reply), name, cached=True)
+        reply = self._ask(request, path)
+        if (
+            self.cache is not None
+            and not reply.transient
+            and path.stat().st_size <= self.cache.limit
+        ):
+            with path.open("rb") as file:
+                self.cache.put(
+                    "engine", key, msgspec.msgpack.encode(reply), None if reply.error else file
+                )
+        return Outcome(reply, name, cached=False)
+
+    def _ask(self, request: Request, target: Path | None) -> Reply:
+        answer = self._run(
+            Build(request, str(self.models), None if target is None else str(target))
+        )
+        reply = answer.reply or Reply(answer.problem, transient=True)
+        self.had_trouble |= reply.transient
+        return reply
+
+    def _run(self, job: Job) -> Answer:
+        model = job.request.model
+        weights = {self.models / name.decode() for name in _WEIGHT_NAME.findall(model)}
+        size = sum(path.stat().st_size for path in weights if path.exists())
+        return self._workers.ask(job, len(model) + size)
+
+    def key(self, request: Request) -> str:
+        return hashlib.sha256(self.circumstances + msgspec.msgpack.encode(request)).hexdigest()
+
+    @cached_property
+    def circumstances(self) -> bytes:
+        """All else that decides an answer. The builder's own code stands for its settings."""
+        files = [builder.__file__, flavour.__file__, *self.plugins]
+        return msgspec.msgpack.encode(
+            [self._workers.greeting, [sha256(Path(file)) for file in files]]
+        )

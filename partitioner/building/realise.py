@@ -1,0 +1,177 @@
+"""Builds and checks the engines of a layout, and writes the ONNX models of its groups."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import onnx_ir as ir
+
+from partitioner.building.checking import SKIPPED, CheckResult, EngineChecker
+from partitioner.building.pool import BuildPool, Outcome
+from partitioner.building.repair import Failure, repair
+from partitioner.building.samples import GroupSamples
+from partitioner.bundle.reader import MODELS
+from partitioner.engines.assemble import NamedRequest
+from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel
+from partitioner.engines.request import Reply
+from partitioner.model.reference import NotRunnable
+from partitioner.notes import log
+from partitioner.options import Options
+from partitioner.planning.layout import Group, Layout
+from partitioner.planning.support import Overrides
+from partitioner.planning.writer import OnnxWriter
+from partitioner.reasons import Reason
+
+T = TypeVar("T")
+
+
+class Built(NamedTuple):
+    outcome: Outcome
+    check: CheckResult
+
+
+Engines = Mapping[Group, Built]
+Failures = dict[Group, Failure]
+
+
+def model_file(block_id: str) -> str:
+    return f"{MODELS}/{block_id}.onnx"
+
+
+class Realiser:
+    """Serves all the rounds of one build, so that no engine is built or checked twice."""
+
+    def __init__(self, writer: OnnxWriter, options: Options, pool: BuildPool) -> None:
+        self._writer, self._options, self._pool = writer, options, pool
+        self._samples = GroupSamples(writer.facts, writer.store, pool.custom_ops)
+        self._checker = EngineChecker(pool)
+        self._reported: set[str] = set()
+        self._writing = threading.Lock()  # only the workers run in parallel
+
+    def realise(self, layout: Layout) -> Engines | Overrides:
+        """The engines; or, if any fails, the overrides with which to place again."""
+        facts, groups = self._writer.facts, layout.engines
+        if failures := self._unparsable(groups):
+            return repair(facts, layout.overrides, failures, self._probe)
+        outcomes, failures = self._build_all(groups)
+        if failures:
+            return repair(facts, layout.overrides, failures, self._probe)
+        checks, failures = self._check_all(outcomes)
+        if failures:
+            return repair(facts, layout.overrides, failures, self._build_and_check)
+        self._write_models(layout)
+        return {group: Built(outcomes[group], checks[group]) for group in groups}
+
+    def _unparsable(self, groups: list[Group]) -> Failures:
+        """A repair changes its neighbours too, so find the likely failures before building them."""
+        sized_by_data = self._writer.facts.sized_by_data
+        risky = [g for g in groups if len(groups) > 1 and any(map(sized_by_data, g.nodes))]
+        return {group: own for group in risky if (own := self._probe(group, build=False))}
+
+    def _build_all(self, groups: list[Group]) -> tuple[dict[Group, Outcome], Failures]:
+        done = itertools.count(1)
+
+        def build(group: Group) -> tuple[Outcome, Failure | None]:
+            outcome, failure = self._build(group)
+            if failure:
+                how = "failed"
+            elif outcome.engine in self._reported:
+                how = "unchanged"
+            else:
+                how = (
+                    "from the cache"
+                    if outcome.cached
+                    else f"built in {outcome.reply.seconds:.1f} s"
+                )
+            self._reported.add(outcome.engine)
+            log.info(
+                "Engine %d of %d (%d nodes): %s", next(done), len(groups), len(group.nodes), how
+            )
+            return outcome, failure
+
+        if groups:
+            count = f"{len(groups)} engine{'s' * (len(groups) > 1)}"
+            log.info("Building %s with %s", count, self._pool.toolchain)
+        return self._in_parallel(build, groups)
+
+    def _check_all(
+        self, outcomes: dict[Group, Outcome]
+    ) -> tuple[dict[Group, CheckResult], Failures]:
+        """This follows the builds, so that its memory does not add to their peak."""
+        if self._options.no_check or not outcomes:
+            return dict.fromkeys(outcomes, SKIPPED), {}
+        log.info("Checking the numbers")
+        self._samples.prepare(outcomes)
+        return self._in_parallel(lambda group: self._check(group, outcomes[group]), list(outcomes))
+
+    def _write_models(self, layout: Layout) -> None:
+        """Each is loaded once, so that no bundle is written that cannot run."""
+        log.info("Writing the bundle")
+        for group, block_id in layout.ids.items():
+            if not group.backend.has_regions:
+                path = self._pool.folder / model_file(block_id)
+                path.write_bytes(self._writer.model_of(group)[0].SerializeToString())
+                try:
+                    OrtModel(path, OrtConfig(self._pool.custom_ops, optimise=False, threads=1))
+                except OrtError as error:
+                    raise NotRunnable(error) from error
+
+    def _in_parallel(
+        self, work: Callable[[Group], tuple[T, Failure | None]], groups: list[Group]
+    ) -> tuple[dict[Group, T], Failures]:
+        largest_first = sorted(groups, key=lambda group: -len(group.nodes))
+        done = dict(zip(largest_first, self._pool.map(work, largest_first), strict=True))
+        results = {group: done[group][0] for group in groups}
+        return results, {group: failure for group in groups if (failure := done[group][1])}
+
+    def _request(
+        self, group: Group, *, build: bool = True
+    ) -> tuple[NamedRequest, Sequence[ir.Node]]:
+        with self._writing:
+            twin, owners = self._writer.model_of(group)
+            return self._writer.request(twin, group.inputs, group.outputs, build=build), owners
+
+    def _probe(self, group: Group, *, build: bool = True) -> Failure | None:
+        named, owners = self._request(group, build=build)
+        return _failure(named, owners, self._pool.probe(named.request))
+
+    def _build(self, group: Group) -> tuple[Outcome, Failure | None]:
+        named, owners = self._request(group)
+        outcome = self._pool.build(named.request)
+        return outcome, _failure(named, owners, outcome.reply)
+
+    def _build_and_check(self, group: Group) -> Failure | None:
+        outcome, failure = self._build(group)
+        return failure or self._check(group, outcome)[1]
+
+    def _check(self, group: Group, outcome: Outcome) -> tuple[CheckResult, Failure | None]:
+        named, owners = self._request(group)
+        with self._writing:
+            samples = self._samples.inputs(group)
+        check = self._checker.check(named, self._pool.folder / outcome.engine, samples)
+        if check.broken:
+            words = f"its engine was built, and does not run: {named.restore(check.broken)}"
+            whole = dict.fromkeys(owners, words) if check.fatal else {}  # no part can be tried
+            return check, Failure(Reason.BUILD_FAILED, words, wrong=whole)
+        if not check.departures and not check.wrong:
+            return check, None
+        wrong = {
+            owners[d.node]: f"{check.note}, {named.restore(d.words)}" for d in check.departures
+        }
+        words = next(iter(wrong.values()), f"{check.note}, {named.restore(check.wrong)}")
+        return check, Failure(Reason.WRONG_RESULT, words, wrong=wrong)
+
+
+def _failure(named: NamedRequest, owners: Sequence[ir.Node], reply: Reply) -> Failure | None:
+    if not reply.error:
+        return None
+    by_name = {node.name: node for node in owners}
+    return Failure(
+        Reason.BUILD_FAILED,
+        named.restore(reply.error),
+        blamed=owners[reply.node] if 0 <= reply.node < len(owners) else None,
+        named=[by_name[name] for name in named.nodes_named_in(reply.error) if name in by_name],
+    )

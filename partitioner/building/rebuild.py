@@ -1,0 +1,88 @@
+"""Makes a bundle's engines again from its twins, for this machine's TensorRT and GPU."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from partitioner.building.checking import SKIPPED, CheckResult, EngineChecker
+from partitioner.building.describe import record_engine
+from partitioner.building.pool import BuildPool, Outcome
+from partitioner.building.realise import Built
+from partitioner.bundle.format import UNCHECKED_NOTE, Block, Plan, all_blocks
+from partitioner.bundle.reader import Bundle
+from partitioner.bundle.writer import not_a_bundle, seal, staged
+from partitioner.engines.assemble import NamedRequest, assemble_request
+from partitioner.errors import BundleError, OptionError
+from partitioner.notes import log
+from partitioner.options import DECLARED, KEYWORDS, Options
+from partitioner.paths import PathLike
+from partitioner.protos import WEIGHTS
+
+_REMEDY = "run `partitioner build` on the model, which plans around such nodes"
+
+
+def rebuild(bundle: PathLike, **options: Any) -> Plan:
+    """Replace the engines of a bundle. Its blocks stay as they are, and the model is not needed."""
+    for keyword in sorted(options):
+        if keyword not in KEYWORDS or not DECLARED[KEYWORDS[keyword]].in_rebuild:
+            problem = f"a rebuild keeps the plan, so it takes no {keyword!r}"
+            raise OptionError(f"{problem}; build from the model instead")
+    source, chosen = Bundle(bundle, check_engines=False), Options.of(options)
+    plan = source.plan
+    with staged(source.path, not_a_bundle) as folder, BuildPool(chosen, folder) as pool:
+        outcomes, checker = build_engines(source, pool), EngineChecker(pool)
+        for block in all_blocks(plan.blocks):
+            if block.model is not None:
+                (folder / block.model).write_bytes(source.model(block))
+            if outcome := outcomes.get(block.id):
+                engine = folder / outcome.engine
+                check = SKIPPED if chosen.no_check else _check(checker, source, block, engine)
+                record_engine(block, Built(outcome, check))
+        plan.toolchain = pool.toolchain
+        plan.summary.cache_hits = sum(outcome.cached for outcome in outcomes.values())
+        plan.notes = [note for note in plan.notes if not note.startswith(UNCHECKED_NOTE)]
+        seal(folder, plan)
+    return plan
+
+
+def build_engines(
+    bundle: Bundle, pool: BuildPool, *, keep_edge_names: bool = False
+) -> dict[str, Outcome]:
+    """By the ids of their blocks, in the pool's folder, which gets the bundle's weights."""
+    (pool.models / WEIGHTS).mkdir(parents=True, exist_ok=True)
+    for name in bundle.weights:
+        shutil.copyfile(bundle.path / name, pool.folder / name)
+
+    def build(block: Block) -> tuple[str, Outcome]:
+        named = request_of(bundle, block, keep_edge_names=keep_edge_names)
+        outcome = pool.build(named.request)
+        if problem := named.restore(outcome.reply.error):
+            raise BundleError(
+                f"{pool.toolchain} cannot build block {block.id}: {problem}; {_REMEDY}"
+            )
+        log.info("Built the engine of block %s", block.id)
+        return block.id, outcome
+
+    return dict(
+        pool.map(build, [b for b in all_blocks(bundle.plan.blocks) if b.backend.has_engine])
+    )
+
+
+def request_of(bundle: Bundle, block: Block, *, keep_edge_names: bool = False) -> NamedRequest:
+    twin, config = onnx.ModelProto.FromString(bundle.model(block)), bundle.plan.settings
+    return assemble_request(
+        twin, config, block.ranges, block.value_ranges, keep_edge_names=keep_edge_names
+    )
+
+
+def _check(checker: EngineChecker, bundle: Bundle, block: Block, engine: Path) -> CheckResult:
+    named = request_of(bundle, block)
+    check = checker.check(named, engine, samples=[])
+    problem = named.restore(check.broken or check.wrong)
+    if problem := named.describe(check.departures[0]) if check.departures else problem:
+        raise BundleError(f"the new engine of block {block.id} is not right: {problem}; {_REMEDY}")
+    return check

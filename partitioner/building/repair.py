@@ -1,0 +1,149 @@
+"""Finds the node that makes a group fail, so that the failure costs that node and no more."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from partitioner.notes import log
+from partitioner.planning.layout import Group
+from partitioner.planning.support import Overrides
+from partitioner.reasons import Reason, Rejection
+from partitioner.shapes.facts import Facts
+
+_SUSPECTS = 8
+_NEAREST = 12  # the ancestors with which a suspect is tried
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: Reason
+    words: str
+    blamed: ir.Node | None = None  # by the parser, which is exact
+    named: Sequence[ir.Node] = ()  # in the builder's message, which is only a hint
+    wrong: Mapping[ir.Node, str] = field(default_factory=dict)  # by the check, which is exact
+
+
+Attempt = Callable[[Group], Failure | None]
+Rejections = dict[ir.Node, Rejection]
+
+
+def repair(
+    facts: Facts, overrides: Overrides, failures: Mapping[Group, Failure], attempt: Attempt
+) -> Overrides:
+    """A node that was halved gets another chance in float32 before it goes to the CPU."""
+    rejected, float32 = dict(overrides.rejected), dict(overrides.float32)
+    for group, failure in failures.items():
+        for node, rejection in _Search(facts, group, attempt).culprits(failure).items():
+            if node in group.halved and rejection.reason != Reason.DATA_DEPENDENT:
+                float32[node] = rejection.detail
+            else:
+                log.info("Moving %r (%s) to the CPU: %s", node.name, node.op_type, rejection.detail)
+                rejected[node] = rejection
+    return Overrides(rejected, float32)
+
+
+@dataclass(frozen=True)
+class _Search:
+    facts: Facts
+    group: Group
+    attempt: Attempt
+
+    def culprits(self, failure: Failure) -> Rejections:
+        """At least one node of the group, each with its reason."""
+        nodes, unbuilt = self.group.nodes, failure.reason == Reason.BUILD_FAILED
+        if failure.wrong:
+            return {node: Rejection(failure.reason, words) for node, words in failure.wrong.items()}
+        if unbuilt and (sources := self._sizes_from_data(failure.blamed)):
+            words = (
+                f"its size is computed from data, and the engine failed with it: {failure.words}"
+            )
+            return dict.fromkeys(sources, Rejection(Reason.DATA_DEPENDENT, words))
+        if failure.blamed is not None or len(nodes) == 1:
+            node = failure.blamed or nodes[0]
+            by_data = unbuilt and self.facts.sized_by_data(node)
+            return {
+                node: Rejection(Reason.DATA_DEPENDENT if by_data else failure.reason, failure.words)
+            }
+
+        # Small trials around likely nodes cost far less than a search over prefixes of the group.
+        words = failure.words.lower()
+        mentioned = [n for n in nodes if len(n.op_type) > 3 and n.op_type.lower() in words]
+        suspects = [*failure.named[:_SUSPECTS], *(mentioned if len(mentioned) <= _SUSPECTS else ())]
+        if found := self._confirmed(suspects, {}):
+            return found
+        log.info("Narrowing a failure among %d nodes: %s", len(nodes), failure.words)
+        guilty, failure = self._first_failing(failure, suspects)
+        alike = [
+            node for node in nodes if _context(node) == _context(guilty) and node is not guilty
+        ]
+        return self._confirmed(alike, {guilty: Rejection(failure.reason, failure.words)})
+
+    def _sizes_from_data(self, blamed: ir.Node | None) -> list[ir.Node]:
+        """A size computed from data is cut where it arises, so the nodes behind it can stay."""
+        facts, nodes = self.facts, self.group.nodes
+        sources = [node for node in nodes if facts.sized_by_data(node)]
+        if blamed in sources:
+            return []
+        made = {value for node in nodes for value in node.outputs}
+        felt = made if blamed is None else facts.size_sources(filter(None, blamed.inputs))
+        return [node for node in sources if not felt.isdisjoint(facts.size_sources(node.outputs))]
+
+    def _try(self, nodes: Sequence[ir.Node]) -> Failure | None:
+        """Attempt a part of the group as an engine of its own."""
+        model, own = self.facts.model, set(nodes)
+        needed = {v for node in self.group.nodes if node not in own for v in model.reads.of(node)}
+        needed.update(self.group.outputs)
+        outputs = [value for node in nodes for value in node.outputs if value in needed]
+        part = replace(self.group, nodes=nodes, inputs=model.inputs_of(nodes), outputs=outputs)
+        return self.attempt(part)
+
+    def _confirmed(self, suspects: Sequence[ir.Node], known: Rejections) -> Rejections:
+        """The `known` nodes, and each suspect that makes its nearest ancestors fail."""
+        position = {node: index for index, node in enumerate(self.group.nodes)}
+        found = dict(known)
+        for tried, suspect in enumerate(dict.fromkeys(suspects)):
+            if tried - len(found) >= 2 * _SUSPECTS:
+                break
+            near: list[ir.Node] = []
+            edge = {position[suspect]}
+            while edge and len(near) < _NEAREST:  # the latest first, which keeps the set convex
+                edge.remove(latest := max(edge))
+                near.insert(0, self.group.nodes[latest])
+                sources = (value.producer() for value in self.facts.model.reads.of(near[0]))
+                edge.update(position[s] for s in sources if s in position and s not in found)
+            if (failure := self._try(near)) and (len(near) == 1 or not self._try(near[:-1])):
+                found[suspect] = Rejection(failure.reason, failure.words)
+        return found
+
+    def _first_failing(
+        self, failure: Failure, suspects: Sequence[ir.Node]
+    ) -> tuple[ir.Node, Failure]:
+        """The last node of a prefix that fails, while the prefix before it does not."""
+        nodes = self.group.nodes
+        failures = {len(nodes): failure}
+
+        def fails(count: int) -> bool:
+            if (found := self._try(nodes[:count])) is not None:
+                failures[count] = found
+            return found is not None
+
+        low, high = 1, len(nodes)  # the length of that prefix lies between these
+        for count in sorted({nodes.index(node) + 1 for node in suspects}):
+            if count == high or fails(count):
+                low, high = (low, count - 1) if count > low and fails(count - 1) else (count, count)
+                break
+            low = count + 1
+        count = bisect_left(range(high), True, lo=low, key=fails)
+        return nodes[count - 1], failures[count]
+
+
+def _context(node: ir.Node) -> list[str]:
+    """The node's operator, and those that write its operands."""
+    sources = [
+        None if v is None or v.const_value is not None else v.producer() for v in node.inputs
+    ]
+    return [other.op_type if other else "" for other in (node, *sources)]

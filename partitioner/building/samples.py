@@ -1,0 +1,43 @@
+"""The inputs that the samples give each group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import onnx_ir as ir
+
+from partitioner.building.checking import Inputs
+from partitioner.graph.nodes import name_of
+from partitioner.graph.weights import WeightStore
+from partitioner.planning.layout import Group
+from partitioner.shapes.facts import Facts
+from partitioner.shapes.observe import Wanted, observe
+from partitioner.tensors.ranges import outside
+
+
+class GroupSamples:
+    """Runs the model as far as the groups' inputs, once for all that are asked about together."""
+
+    def __init__(self, facts: Facts, store: WeightStore, custom_ops: tuple[str, ...]) -> None:
+        self._facts, self._store, self._custom_ops = facts, store, custom_ops
+        self._asked: set[ir.Value] = set()
+        self._runs: list[dict[ir.Value, Any]] = [{} for _ in facts.samples]
+
+    def prepare(self, groups: Iterable[Group]) -> None:
+        facts = self._facts
+        missing = {value for group in groups for value in group.inputs} - self._asked
+        if missing and facts.samples:
+            wanted = Wanted(missing, whole=missing)
+            seen = observe(facts.model, facts.samples, wanted, self._store, self._custom_ops)
+            for run, values in seen.kept.items():
+                self._runs[run].update(values)
+        self._asked |= missing
+
+    def inputs(self, group: Group) -> list[Inputs]:
+        """Of each sample that reaches the group within its ranges."""
+        self.prepare([group])
+        ranges = self._facts.shape_ranges(group.inputs), self._facts.value_ranges(group.inputs)
+        reaching = [run for run in self._runs if run.keys() >= set(group.inputs)]
+        feeds = [{name_of(value): run[value] for value in group.inputs} for run in reaching]
+        return [list(feed.values()) for feed in feeds if not outside(feed, *ranges)]

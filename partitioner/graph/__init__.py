@@ -1,0 +1,1 @@
+"""The model in memory, on onnx-ir: its nodes, their sizes, and writing them out again."""

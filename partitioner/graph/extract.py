@@ -1,0 +1,140 @@
+"""Writes some nodes of a model as a model of their own, with the constants that they read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+import onnx
+import onnx_ir as ir
+
+from partitioner.graph.model import Model
+from partitioner.graph.nodes import name_of
+from partitioner.graph.weights import write_inline
+from partitioner.tensors.kinds import Kind
+
+WriteTensor = Callable[[ir.TensorProtocol, onnx.TensorProto], None]
+
+_OLDEST_IR = 8  # has local functions, and does not need initializers listed as inputs
+
+
+def extract(
+    model: Model,
+    nodes: Iterable[ir.Node],
+    inputs: Mapping[ir.Value, Kind],
+    outputs: Mapping[ir.Value, Kind],
+    write_tensor: WriteTensor = write_inline,
+) -> onnx.ModelProto:
+    """The same arguments always give the same bytes."""
+    proto = onnx.ModelProto(producer_name="partitioner")
+    proto.graph.name = "block"
+    writer = _Writer(model, {*inputs, *outputs})
+    writer.nodes(nodes, proto.graph)
+    for ports, target in ((inputs, proto.graph.input), (outputs, proto.graph.output)):
+        for value, kind in ports.items():
+            _declare(target.add(), name_of(value), kind)
+    for value, tensor in writer.constants.items():
+        write_tensor(tensor, proto.graph.initializer.add(name=name_of(value)))
+    if writer.calls_function:
+        proto.functions.extend(model.functions.values())
+    for domain, version in model.opsets.items():
+        if writer.calls_function or domain in writer.domains:
+            proto.opset_import.add(domain=domain, version=version)
+    needed = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
+    proto.ir_version = max(needed, 10 if proto.functions else _OLDEST_IR)
+    return proto
+
+
+def write_attributes(node: ir.Node, target: onnx.NodeProto) -> None:
+    """All but the node's bodies."""
+    for name in sorted(node.attributes):
+        found = node.attributes[name]
+        if found.type == ir.AttributeType.TENSOR:
+            write_inline(found.value, target.attribute.add(name=name, type=found.type.value).t)
+        elif found.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+            ir.serde.serialize_attribute_into(target.attribute.add(), found)
+
+
+def attribute_key(node: ir.Node) -> bytes:
+    if not node.attributes:
+        return b""
+    proto = onnx.NodeProto()
+    write_attributes(node, proto)
+    return proto.SerializeToString()
+
+
+def anonymous(model: Model, node: ir.Node) -> tuple[onnx.NodeProto, dict[str, onnx.TypeProto]]:
+    """The node with positional value names, and the types of its inputs."""
+    proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
+    proto.input.extend("" if value is None else f"in{i}" for i, value in enumerate(node.inputs))
+    proto.output.extend(f"out{i}" if value.name else "" for i, value in enumerate(node.outputs))
+    write_attributes(node, proto)
+    types = {
+        name: model.kind(value).to_proto()
+        for name, value in zip(proto.input, node.inputs, strict=True)
+        if value is not None
+    }
+    return proto, types
+
+
+def _declare(target: onnx.ValueInfoProto, name: str, kind: Kind) -> None:
+    target.name = name
+    if kind.known:
+        target.type.CopyFrom(kind.to_proto())
+
+
+class _Writer:
+    def __init__(self, model: Model, ports: set[ir.Value]) -> None:
+        self._model, self._ports = model, ports
+        self.constants: dict[ir.Value, ir.TensorProtocol] = {}
+        self.domains = {""}
+        self.calls_function = False
+
+    def nodes(self, nodes: Iterable[ir.Node], graph: onnx.GraphProto) -> None:
+        for node in nodes:
+            target = graph.node.add(
+                name=name_of(node),
+                op_type=node.op_type,
+                input=["" if value is None else name_of(value) for value in node.inputs],
+                output=[name_of(value) for value in node.outputs],
+            )
+            for value in node.inputs:
+                if value is not None and value.const_value is not None:
+                    self.constants[value] = value.const_value
+            if not self._model.is_standard(node):
+                self._foreign(node, target, graph)
+            if node.attributes:
+                write_attributes(node, target)
+                self._bodies(node, target)
+
+    def _foreign(self, node: ir.Node, target: onnx.NodeProto, graph: onnx.GraphProto) -> None:
+        target.domain = node.domain
+        if node.overload:
+            target.overload = node.overload
+        self.domains.add(node.domain)
+        self.calls_function |= node.op_identifier() in self._model.functions
+        for value in node.outputs:  # a custom operator may have no way to infer its types
+            kind = self._model.kind(value)
+            if kind.known and value not in self._ports:
+                _declare(graph.value_info.add(), name_of(value), kind.shapeless())
+
+    def _bodies(self, node: ir.Node, target: onnx.NodeProto) -> None:
+        for name in sorted(node.attributes):
+            found = node.attributes[name]
+            if found.type == ir.AttributeType.GRAPH:
+                self._body(found.value, target.attribute.add(name=name, type=found.type.value).g)
+            elif found.type == ir.AttributeType.GRAPHS:
+                holder = target.attribute.add(name=name, type=found.type.value)
+                for body in found.value:
+                    self._body(body, holder.graphs.add())
+
+    def _body(self, body: ir.Graph, target: onnx.GraphProto) -> None:
+        target.name = "body"
+        self._ports.update(body.outputs)
+        self.nodes(body, target)
+        for values, ports in ((body.inputs, target.input), (body.outputs, target.output)):
+            for value in values:
+                port = ports.add()
+                ir.serde.serialize_value_into(port, value)
+                for dim in port.type.tensor_type.shape.dim:
+                    if dim.dim_param or dim.dim_value < 0:
+                        dim.Clear()

@@ -1,0 +1,69 @@
+"""What is known of one value, within the ranges of the model's inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from partitioner.graph.symbolic import Size, hi, is_sampled, lo, opt
+from partitioner.tensors.kinds import Kind, numpy_type
+from partitioner.tensors.ranges import Range
+
+Contents = NDArray[Any]  # of sizes
+
+
+@dataclass(frozen=True, slots=True)
+class Fact:
+    kind: Kind  # its dimensions hold for every feed, in range or not
+    shape: tuple[Size, ...] | None  # holds within the ranges of the model's inputs
+    contents: Contents | None = None  # of a small tensor that decides another's size
+
+    @property
+    def elements(self) -> int:
+        """At the opt shapes; 0 if unknown."""
+        return 0 if self.shape is None else int(math.prod(max(opt(size), 0) for size in self.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * numpy_type(self.kind.dtype).itemsize if self.kind.dtype else 0
+
+    @property
+    def fixed(self) -> tuple[int | None, ...] | None:
+        """The dimensions that do not vary within the ranges."""
+        return self.shape and tuple(
+            lo(size) if lo(size) == hi(size) else None for size in self.shape
+        )
+
+    @property
+    def shape_range(self) -> Range | None:
+        return None if self.shape is None else _range(self.shape, floor=0)
+
+    @property
+    def value_range(self) -> Range | None:
+        if self.contents is None or self.kind.dtype not in (ir.DataType.INT32, ir.DataType.INT64):
+            return None
+        return _range(list(self.contents.flat), floor=-math.inf)
+
+    def typical_contents(self) -> NDArray[Any]:
+        """At the opt shapes."""
+        assert self.contents is not None
+        return np.array([opt(size) for size in self.contents.flat]).reshape(self.contents.shape)
+
+    @property
+    def sampled(self) -> bool:
+        return is_sampled(
+            [*(self.shape or ()), *(() if self.contents is None else self.contents.flat)]
+        )
+
+
+def _range(sizes: Sequence[Size], floor: float) -> Range | None:
+    rows = [[max(pick(size), floor) for size in sizes] for pick in (lo, opt, hi)]
+    if not all(math.isfinite(number) for row in rows for number in row):
+        return None
+    return Range(*([int(number) for number in row] for row in rows))

@@ -1,0 +1,79 @@
+"""The normalised model."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import onnx
+import onnx_ir as ir
+
+from partitioner.graph.nodes import Reads
+from partitioner.graph.selection import Selection
+from partitioner.notes import Note
+from partitioner.tensors.kinds import UNKNOWN, Kind
+from partitioner.tensors.signature import Signature
+
+
+class Decline(NamedTuple):
+    """Why a rule left a node as it was."""
+
+    why: str
+    fault: str = ""  # what TensorRT gets wrong in this node, if the rule was to mend that
+
+
+@dataclass(frozen=True)
+class Model:
+    """Every graph is sorted and has no dead node. Names are unique across all scopes.
+
+    A constant is a value with a `const_value`; it belongs to no scope, and no node writes it.
+    Each output of a body is written by a node of that body. Only `normalise` changes the graph.
+    """
+
+    graph: ir.Graph
+    opsets: Mapping[str, int]
+    functions: Mapping[ir.OperatorIdentifier, onnx.FunctionProto]  # those not inlined
+    kinds: Mapping[ir.Value, Kind]  # true for every input that the signature admits
+    signature: Signature
+    names: Container[object]  # of every node and value
+    selection: Selection
+    notes: Sequence[Note] = ()
+    declines: Mapping[ir.Node, Decline] = field(default_factory=dict)
+    serves: Mapping[ir.Node, ir.Node] = field(default_factory=dict)  # nodes added to mend another
+    tests_for_nan: bool = False
+    dequantised: bool = False  # whether `--dequantize` has changed anything
+    reads: Reads = field(default_factory=Reads)
+
+    def is_standard(self, node: ir.Node) -> bool:
+        return node.domain == "" and not (self.functions and node.op_identifier() in self.functions)
+
+    def kind(self, value: ir.Value) -> Kind:
+        if (tensor := value.const_value) is not None:
+            return Kind(int(tensor.dtype), tuple(tensor.shape.numpy()))
+        return self.kinds.get(value, UNKNOWN)
+
+    def inputs_of(self, nodes: Sequence[ir.Node]) -> list[ir.Value]:
+        """What the nodes read from elsewhere, constants aside, in order of first use."""
+        own = {value for node in nodes for value in node.outputs}
+        read = (value for node in nodes for value in self.reads.of(node))
+        return [v for v in dict.fromkeys(read) if v not in own and v.const_value is None]
+
+
+class Names:
+    """Hands out names that are not taken, either here or in `outer`."""
+
+    def __init__(self, outer: Container[object] = ()) -> None:
+        self._outer = outer
+        self._taken: dict[object, int] = {}
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._taken or name in self._outer
+
+    def claim(self, wanted: str) -> str:
+        name = wanted
+        while name in self:
+            self._taken[wanted] = self._taken.get(wanted, 1) + 1
+            name = f"{wanted}_{self._taken[wanted]}"
+        self._taken[name] = 1
+        return name

@@ -1,0 +1,148 @@
+"""The questions that every stage asks of a node."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+SMALL = 64  # elements; a tensor this small may decide a shape
+
+_ORIGIN_NAME, _ORIGIN_OP = "partitioner.origin.name", "partitioner.origin.op"
+_SETTLED = "partitioner.settled"
+
+
+class LooseNode(ir.Node):
+    """A node that is in no graph, and that its values do not know of. It changes no model."""
+
+    def __init__(
+        self,
+        like: ir.Node,
+        inputs: Sequence[ir.Value | None],
+        outputs: Sequence[ir.Value],
+        attributes: Mapping[str, ir.Attr] | None = None,
+    ) -> None:
+        own = like.attributes if attributes is None else attributes
+        super().__init__(like.domain, like.op_type, (), own, name=like.name, num_outputs=0)
+        self.metadata_props.update(like.metadata_props)
+        self._inputs, self._outputs = tuple(inputs), tuple(outputs)
+
+
+class Reads:
+    """The values that a node reads, its bodies' captures included. Each body is analysed once."""
+
+    def __init__(self) -> None:
+        self._captures: dict[ir.Node, list[ir.Value]] = {}
+
+    def of(self, node: ir.Node) -> list[ir.Value]:
+        values = [value for value in node.inputs if value is not None]
+        if node.attributes and (inner := bodies(node)):
+            if node not in self._captures:
+                self._captures[node] = [value for body in inner for value in self.captures(body)]
+            values += self._captures[node]
+        return list(dict.fromkeys(values)) if len(values) > 1 else values
+
+    def captures(self, body: ir.Graph) -> list[ir.Value]:
+        local = {*body.inputs, *(value for node in body for value in node.outputs)}
+        read = [*(value for node in body for value in self.of(node)), *body.outputs]
+        return [value for value in dict.fromkeys(read) if value not in local]
+
+
+def bodies(node: ir.Node) -> list[ir.Graph]:
+    """The graphs that the node holds, such as a Loop's body."""
+    found: list[ir.Graph] = []
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
+            found.append(attribute.value)
+        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
+            found += attribute.value
+    return found
+
+
+def branches(node: ir.Node) -> tuple[ir.Graph, ir.Graph]:
+    """The `then` and `else` bodies of an If."""
+    return node.attributes["then_branch"].value, node.attributes["else_branch"].value
+
+
+def is_if(node: ir.Node) -> bool:
+    return node.op_type == "If" and node.domain == ""
+
+
+def walk(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
+    """The nodes, each followed by those in its bodies."""
+    pending = [iter(nodes)]
+    while pending:
+        for node in pending[-1]:
+            yield node
+            if node.attributes and (inner := bodies(node)):
+                pending += [iter(body) for body in reversed(inner)]
+                break
+        else:
+            pending.pop()
+
+
+def name_of(item: ir.Value | ir.Node) -> str:
+    return item.name or ""
+
+
+def written(node: ir.Node) -> list[ir.Value]:
+    """The outputs that are not omitted."""
+    return [value for value in node.outputs if value.name]
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    inputs = node.inputs
+    return inputs[index] if index < len(inputs) else None
+
+
+def producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
+    """The node that writes the value, if it is one of these standard operators."""
+    node = None if value is None or value.const_value is not None else value.producer()
+    return node if node is not None and node.domain == "" and node.op_type in ops else None
+
+
+def constant(value: ir.Value | None) -> NDArray[Any] | None:
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def small_data(value: ir.Value) -> bytes | None:
+    tensor = value.const_value
+    if tensor is None or tensor.size > SMALL or tensor.dtype == ir.DataType.STRING:
+        return None
+    return tensor.tobytes() if tensor.size else b""
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def origin(node: ir.Node) -> tuple[str, str] | None:
+    """The name and operator of the user's node that this one was inlined or lowered from."""
+    notes = node.metadata_props
+    return (notes[_ORIGIN_NAME], notes[_ORIGIN_OP]) if _ORIGIN_NAME in notes else None
+
+
+def set_origin(node: ir.Node, source: ir.Node) -> None:
+    name, op = origin(source) or (name_of(source), source.op_type)
+    node.metadata_props.update({_ORIGIN_NAME: name, _ORIGIN_OP: op})
+
+
+def settle(node: ir.Node) -> None:
+    """Mark a node that a rule wrote, and that no rule may rewrite again."""
+    node.metadata_props[_SETTLED] = ""
+
+
+def is_settled(node: ir.Node) -> bool:
+    return _SETTLED in node.metadata_props
+
+
+def detach(node: ir.Node, *, with_bodies: bool = True) -> None:
+    """Remove a node, so that it no longer counts as a reader of anything."""
+    for inner in walk([node]) if with_bodies else [node]:
+        for index in range(len(inner.inputs)):
+            inner.replace_input_with(index, None)
+    if node.graph is not None:
+        node.graph.remove(node)

@@ -1,0 +1,69 @@
+"""Operator definitions, and models whose opset ONNX Runtime does not read."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import onnx
+
+from partitioner.engines.onnx_runtime import VERSION, reads_opset
+from partitioner.errors import ModelError
+from partitioner.notes import Note, Topic
+from partitioner.protos import nodes_in
+
+_OLDEST = 7  # ONNX Runtime has few kernels before this
+
+
+@cache
+def schema(op: str, domain: str, version: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op, version, domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+def same_meaning(op: str, domain: str, one: int, other: int) -> bool:
+    """Whether two opsets define the operator alike, apart from the types that it accepts."""
+    return _meaning(schema(op, domain, one)) == _meaning(schema(op, domain, other))
+
+
+def readable(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[Note]]:
+    """The model at an opset that ONNX Runtime reads, and a note if that needed a change."""
+    for owner in (model, *model.functions):
+        for entry in owner.opset_import:  # type: ignore[attr-defined]
+            entry.domain = "" if entry.domain == "ai.onnx" else entry.domain
+    version = max((entry.version for entry in model.opset_import if not entry.domain), default=0)
+    if 0 < version < _OLDEST:
+        try:
+            converted = onnx.version_converter.convert_version(model, _OLDEST)
+        except (
+            RuntimeError,
+            onnx.shape_inference.InferenceError,
+            onnx.version_converter.ConvertError,
+        ):
+            return model, []
+        return converted, [Note(Topic.OPSET, f"converted from opset {version} to {_OLDEST}")]
+    if version == 0 or reads_opset(version):
+        return model, []
+    known = onnx.defs.onnx_opset_version()
+    target = next(v for v in range(min(version, known), 0, -1) if reads_opset(v))
+    problem = f"the model uses opset {version}, and ONNX Runtime {VERSION} reads up to {target}"
+    remedy = f"export it at opset {target} or lower, or upgrade ONNX Runtime"
+    if version > known:
+        raise ModelError(f"{problem}; {remedy}")
+    used = {node.op_type for node in nodes_in(model) if node.domain in ("", "ai.onnx")}
+    if changed := sorted(op for op in used if not same_meaning(op, "", version, target)):
+        raise ModelError(f"{problem}, where {', '.join(changed)} is defined differently; {remedy}")
+    for owner in (model, *model.functions):
+        for entry in owner.opset_import:  # type: ignore[attr-defined]
+            entry.version = entry.version if entry.domain else min(entry.version, target)
+    words = f"read at opset {target}, which defines its operators as opset {version} does"
+    return model, [Note(Topic.OPSET, words)]
+
+
+def _meaning(definition: onnx.defs.OpSchema | None) -> object:
+    if definition is None:
+        return None
+    attributes = {name: str(a.default_value) for name, a in definition.attributes.items()}
+    ports = [[port.name for port in side] for side in (definition.inputs, definition.outputs)]
+    return definition.doc, attributes, ports

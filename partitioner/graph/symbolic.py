@@ -1,0 +1,259 @@
+"""Symbolic sizes with sound bounds.
+
+A size is a number, or a polynomial over atoms. An atom is a dimension of an input, a size that
+depends on data, or an operation that polynomials cannot express, such as a floor division. Equal
+operations give the same atom, so `(B * S * 384) // (B * S * 32)` is exactly 12, where interval
+arithmetic alone would give a useless range.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+_MOST_TERMS = 64
+
+
+class Unknowable(Exception):
+    """No sound statement can be made here, so the size must be observed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Atom:
+    lo: float
+    opt: float  # the value at the opt shapes
+    hi: float
+    sampled: bool = False  # the bounds are not proven
+    data_sources: frozenset[Hashable] = (
+        frozenset()
+    )  # the tensors that must be run to know its value
+
+
+Monomial = frozenset[tuple[Atom, int]]
+Terms = dict[Monomial, int]
+_ONE: Monomial = frozenset()
+
+
+class Expr:
+    """A polynomial with integer coefficients that is not a constant."""
+
+    __slots__ = ("_key", "data_sources", "hi", "lo", "opt", "sampled", "terms")
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms, self._key = terms, frozenset(terms.items())
+        atoms = {atom for monomial in terms for atom, _ in monomial}
+        self.sampled = any(atom.sampled for atom in atoms)
+        self.data_sources: frozenset[Hashable] = frozenset().union(
+            *(atom.data_sources for atom in atoms)
+        )
+        self.lo: float = 0
+        self.opt: float = 0
+        self.hi: float = 0
+        for monomial, coefficient in terms.items():
+            low: float = coefficient
+            middle, high = low, low
+            for atom in (atom for atom, power in monomial for _ in range(power)):
+                corners = [a and b and a * b for a in (low, high) for b in (atom.lo, atom.hi)]
+                low, middle, high = min(corners), middle * atom.opt, max(corners)
+            self.lo, self.opt, self.hi = self.lo + low, self.opt + middle, self.hi + high
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self._key == other._key
+
+    def __add__(self, other: Size) -> Size:
+        terms = dict(self.terms)
+        for monomial, coefficient in _terms(other).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+        return _size(terms)
+
+    def __mul__(self, other: Size) -> Size:
+        terms: Terms = {}
+        for (one, a), (two, b) in itertools.product(self.terms.items(), _terms(other).items()):
+            monomial = frozenset((Counter(dict(one)) + Counter(dict(two))).items())
+            terms[monomial] = terms.get(monomial, 0) + a * b
+        return _size(terms)
+
+    def __sub__(self, other: Size) -> Size:
+        return self + other * -1
+
+    def __rsub__(self, other: Size) -> Size:
+        return self * -1 + other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Size = Any  # int | Expr; also a float, for the contents of a floating-point tensor
+_interned: WeakValueDictionary[Hashable, Atom] = WeakValueDictionary()
+
+
+def symbol(atom: Atom) -> Expr:
+    return Expr({frozenset({(atom, 1)}): 1})
+
+
+def lo(size: Size) -> Any:
+    return size.lo if isinstance(size, Expr) else size
+
+
+def opt(size: Size) -> Any:
+    return size.opt if isinstance(size, Expr) else size
+
+
+def hi(size: Size) -> Any:
+    return size.hi if isinstance(size, Expr) else size
+
+
+def is_sampled(sizes: Iterable[Size]) -> bool:
+    return any(size.sampled for size in sizes if isinstance(size, Expr))
+
+
+def data_sources(sizes: Iterable[Size]) -> frozenset[Hashable]:
+    return frozenset().union(*(size.data_sources for size in sizes if isinstance(size, Expr)))
+
+
+def derived(
+    name: Hashable, operands: tuple[Size, ...], low: float, middle: float, high: float
+) -> Size:
+    """The result of an operation, with bounds that the caller has worked out."""
+    sampled = is_sampled(operands)
+    if low == high and not sampled:
+        return low
+    key = name, operands
+    if (atom := _interned.get(key)) is None:
+        atom = _interned[key] = Atom(low, middle, high, sampled, data_sources(operands))
+    return symbol(atom)
+
+
+def monotone(name: Hashable, function: Callable[..., Any], *operands: Size) -> Size:
+    """The result of a function that is monotone in each operand while the others are held."""
+    corners = [
+        function(*corner) for corner in itertools.product(*((lo(x), hi(x)) for x in operands))
+    ]
+    low, high = (
+        (-math.inf, math.inf) if any(map(math.isnan, corners)) else (min(corners), max(corners))
+    )
+    return derived(name, operands, low, function(*map(opt, operands)), high)
+
+
+def floor(number: float) -> float:
+    return math.floor(number) if math.isfinite(number) else number
+
+
+def truncate(number: float) -> float:
+    return floor(number) if number >= 0 else -floor(-number)
+
+
+def quotient(top: Size, bottom: Size) -> Size | None:
+    """`top / bottom`, if that is a polynomial."""
+    divisor = _terms(bottom)
+    if not divisor:
+        return None
+    rest, result = top, 0
+    lead = max(divisor, key=_order)
+    for _ in range(_MOST_TERMS):
+        if not (terms := _terms(rest)):
+            return result
+        first = max(terms, key=_order)
+        powers = Counter(dict(first))
+        powers.subtract(dict(lead))
+        if terms[first] % divisor[lead] or any(power < 0 for power in powers.values()):
+            break
+        step = _size({frozenset((+powers).items()): terms[first] // divisor[lead]})
+        rest, result = rest - step * bottom, result + step
+    return None
+
+
+def floor_divide(top: Size, bottom: Size) -> Size:
+    if lo(bottom) <= 0:
+        raise Unknowable
+    if (exact := quotient(top, bottom)) is not None:
+        return exact
+    if isinstance(bottom, int):  # (2 * S + 3) // 2 is S + 1
+        whole = _size(
+            {m: c // bottom for m, c in _terms(top).items() if c % bottom == 0 or m == _ONE}
+        )
+        if whole != 0:
+            return whole + floor_divide(top - whole * bottom, bottom)
+    return monotone(
+        "//", lambda a, b: a if math.isinf(a) else 0 if math.isinf(b) else a // b, top, bottom
+    )
+
+
+def ceil_divide(top: Size, bottom: Size) -> Size:
+    return floor_divide(top + bottom - 1, bottom)
+
+
+def minimum(one: Size, other: Size) -> Size:
+    gap = _gap(one, other)
+    return one if hi(gap) <= 0 else other if lo(gap) >= 0 else monotone("min", min, one, other)
+
+
+def maximum(one: Size, other: Size) -> Size:
+    gap = _gap(one, other)
+    return one if lo(gap) >= 0 else other if hi(gap) <= 0 else monotone("max", max, one, other)
+
+
+def broadcast(one: Size, other: Size) -> Size:
+    """In a run that succeeds, the two are equal or one of them is 1."""
+    if one == other:
+        return one
+    for size, rest in ((one, other), (other, one)):
+        if lo(rest) == hi(rest) == 1 or (isinstance(size, int) and size != 1):
+            return size
+    for size in (one, other):
+        if lo(size) > 1:
+            return size
+    low = 0 if min(lo(one), lo(other)) <= 0 else 1
+    middle = opt(other) if opt(one) == 1 else opt(one)
+    return derived("broadcast", (one, other), low, middle, max(hi(one), hi(other)))
+
+
+def equal(one: Size, other: Size) -> Size:
+    gap = _gap(one, other)
+    if lo(gap) > 0 or hi(gap) < 0:
+        return 0
+    return derived("==", (one, other), int(lo(gap) == hi(gap)), int(opt(gap) == 0), 1)
+
+
+def choose(condition: Size, one: Size, other: Size) -> Size:
+    if one == other or lo(condition) > 0:
+        return one
+    if hi(condition) <= 0:
+        return other
+    low, high = min(lo(one), lo(other)), max(hi(one), hi(other))
+    return derived("?", (condition, one, other), low, opt(one if opt(condition) else other), high)
+
+
+def _gap(one: Size, other: Size) -> Size:
+    if isinstance(one, float) or isinstance(other, float):
+        return monotone("-", lambda a, b: a - b, one, other)
+    return one - other
+
+
+def _order(monomial: Monomial) -> list[tuple[int, int]]:
+    """A lexicographic order. Which one it is cannot change whether a division is exact."""
+    return sorted(((id(atom), power) for atom, power in monomial), reverse=True)
+
+
+def _terms(size: Size) -> Terms:
+    if isinstance(size, Expr):
+        return size.terms
+    if not isinstance(size, int):
+        raise Unknowable
+    return {_ONE: size} if size else {}
+
+
+def _size(terms: Terms) -> Size:
+    terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
+    if terms.keys() <= {_ONE}:
+        return terms.get(_ONE, 0)
+    if len(terms) > _MOST_TERMS:
+        raise Unknowable
+    return Expr(terms)

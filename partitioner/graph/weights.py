@@ -1,0 +1,78 @@
+"""Large constants, stored once each in a file named for its contents.
+
+Probes, twins and CPU models all refer to these files, so none of them holds a copy, and the bytes
+of a model that refers to them depend on every weight.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from partitioner.errors import ModelError
+from partitioner.protos import WEIGHTS
+
+_INLINE_BYTES = 16 << 10  # shape operands must be inline: ONNX Runtime infers shapes from them
+_CHUNK = 8 << 20
+
+
+class WeightStore:
+    """Models that refer to the store are read relative to `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._names: dict[int, tuple[ir.TensorProtocol, str]] = {}  # holding a tensor keeps its id
+        (folder / WEIGHTS).mkdir(parents=True, exist_ok=True)
+
+    def write(self, tensor: ir.TensorProtocol, target: onnx.TensorProto) -> None:
+        if tensor.dtype == ir.DataType.STRING or tensor.nbytes <= _INLINE_BYTES:
+            write_inline(tensor, target)
+            return
+        if id(tensor) not in self._names:
+            self._names[id(tensor)] = tensor, self._store(tensor)
+        _describe(tensor, target)
+        target.data_location = onnx.TensorProto.EXTERNAL
+        target.external_data.add(key="location", value=f"{WEIGHTS}/{self._names[id(tensor)][1]}")
+        target.external_data.add(key="length", value=str(tensor.nbytes))
+
+    def _store(self, tensor: ir.TensorProtocol) -> str:
+        digest, partial = hashlib.sha256(), self.folder / WEIGHTS / "partial"
+        with partial.open("wb") as file:
+            for chunk in _chunks(tensor):
+                digest.update(chunk)
+                file.write(chunk)
+        partial.replace(partial.with_name(digest.hexdigest()))
+        return digest.hexdigest()
+
+
+def write_inline(tensor: ir.TensorProtocol, target: onnx.TensorProto) -> None:
+    _describe(tensor, target)
+    if tensor.dtype == ir.DataType.STRING:
+        target.string_data.extend(ir.serde.serialize_tensor(tensor).string_data)
+    else:
+        target.raw_data = b"".join(_chunks(tensor))
+
+
+def _describe(tensor: ir.TensorProtocol, target: onnx.TensorProto) -> None:
+    target.data_type = tensor.dtype
+    target.dims.extend(tensor.shape.numpy())
+
+
+def _chunks(tensor: ir.TensorProtocol) -> Iterator[bytes]:
+    if not isinstance(tensor, ir.ExternalTensor):
+        data = tensor.tobytes() if tensor.size else b""
+        if len(data) != tensor.nbytes:
+            raise ModelError(
+                f"the tensor {tensor.name!r} holds {len(data)} bytes, and its shape needs "
+                f"{tensor.nbytes}; export the model again"
+            )
+        yield data
+        return
+    with open(tensor.path, "rb") as file:  # read, not mapped, so that it never stays resident
+        file.seek(tensor.offset or 0)
+        for start in range(0, tensor.nbytes, _CHUNK):
+            yield file.read(min(_CHUNK, tensor.nbytes - start))

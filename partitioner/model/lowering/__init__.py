@@ -1,1 +1,0 @@
-"""Rewrites of operators that TensorRT refuses or misreads into standard ones that it takes."""

@@ -1,0 +1,196 @@
+"""What a rule writes a node's replacement with. It hides the differences between opsets.
+
+A rule returns None if its node needs nothing. If it cannot help, it raises `Declined` and says why.
+A mend first names its fault with `Emitter.mends`; declining then keeps the node on the CPU.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from partitioner.graph.model import Model, Names
+from partitioner.graph.nodes import attribute, constant, operand, set_origin, settle
+from partitioner.tensors.kinds import Dims, element_name, numpy_type
+
+FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+
+NewValues = Sequence[ir.Value | None]  # one per output of the old node; the last may be left out
+
+
+class Declined(Exception):
+    """The rule cannot rewrite this node. The message follows the word "since"."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Declined(otherwise)
+
+
+class Circumstances(NamedTuple):
+    """What the rules may know of the model that is being rewritten."""
+
+    model: Model
+    names: Names
+    tested: Collection[str]  # the values that reach a test for NaN or infinity
+    halving: bool  # engines will be rewritten to float16
+    in_tensorrt: Callable[[str], bool]
+
+
+class Emitter:
+    def __init__(self, around: Circumstances, node: ir.Node) -> None:
+        self.around, self.node, self.opset = around, node, around.model.opsets[""]
+        self._claim, self.kind = around.names.claim, around.model.kind
+        self.nodes: list[ir.Node] = []
+        self.fault = ""
+        self.successor: ir.Node | None = None  # the node that `amended` made
+
+    def make(self, op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        return self.make_many(op, inputs, attributes, 1)[0]
+
+    def make_many(
+        self, op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any], count: int
+    ) -> Sequence[ir.Value]:
+        name = self._claim(f"{self.node.name}/{op}")
+        outputs = [ir.Value(name=self._claim(f"{name}_output")) for _ in range(count)]
+        self.nodes.append(ir.node(op, inputs, attributes, outputs=outputs, name=name))
+        set_origin(self.nodes[-1], self.node)
+        return outputs
+
+    def mends(self, fault: str) -> None:
+        self.fault = fault
+
+    def refuse(self, fault: str) -> NoReturn:
+        """For a fault that no other spelling avoids."""
+        self.fault = fault
+        raise Declined
+
+    def amended(
+        self, inputs: Sequence[ir.Value | None] | None = None, **changes: Any
+    ) -> Sequence[ir.Value]:
+        """The node itself, under its own name, with changes. None removes an attribute."""
+        old = self.node
+        attributes = {k: v for k, v in (dict(old.attributes) | changes).items() if v is not None}
+        outputs = [ir.Value(name=value.name and self._claim(value.name)) for value in old.outputs]
+        inputs = old.inputs if inputs is None else inputs
+        self.successor = ir.node(old.op_type, inputs, attributes, outputs=outputs, name=old.name)
+        self.successor.metadata_props.update(old.metadata_props)
+        self.nodes.append(self.successor)
+        return outputs
+
+    def settled(self, value: ir.Value) -> ir.Value:
+        """No rule will look at the node that writes this value."""
+        node = value.producer()
+        assert node is not None
+        settle(node)
+        return value
+
+    def const(self, data: ArrayLike, dtype: DTypeLike = np.int64) -> ir.Value:
+        name = self._claim(f"{self.node.name}/constant")
+        return ir.Value(name=name, const_value=ir.tensor(np.asarray(data, dtype, order="C")))
+
+    def input(self, index: int) -> ir.Value:
+        if (value := operand(self.node, index)) is None:
+            raise Declined(f"it lacks its input {index}")
+        return value
+
+    def optional(self, index: int) -> ir.Value | None:
+        return operand(self.node, index)
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return attribute(self.node, name, default)
+
+    def covers(self, attributes: str = "", inputs: int = 99, unread: Sequence[int] = ()) -> None:
+        """Decline if the node has other attributes or more inputs, or `unread` outputs are read."""
+        for name in self.node.attributes:
+            require(name in attributes.split(), f"the rule does not know its attribute {name}")
+        for value in filter(None, self.node.inputs[inputs:]):
+            raise Declined(f"the rule does not take its input {value.name!r}")
+        for index, value in enumerate(self.node.outputs):
+            if index in unread and (value.uses() or value.is_graph_output()):
+                raise Declined(f"the rule does not compute its output {value.name!r}")
+
+    def needs_opset(self, least: int) -> None:
+        require(self.opset >= least, f"that takes opset {least}, and the model has {self.opset}")
+
+    def dtype(self, value: ir.Value | None) -> int:
+        """Of a value of the model; those that a rule has written have no type yet."""
+        return 0 if value is None else self.kind(value).dtype
+
+    def numpy_type(self, value: ir.Value) -> np.dtype[Any]:
+        require(self.dtype(value), f"the type of {value.name!r} is unknown")
+        return numpy_type(self.dtype(value))
+
+    def dims(self, value: ir.Value) -> Dims:
+        if (dims := self.kind(value).dims) is None:
+            raise Declined(f"the rank of {value.name!r} is unknown")
+        return dims
+
+    def rank(self, value: ir.Value) -> int:
+        return len(self.dims(value))
+
+    def static(self, value: ir.Value, axes: slice) -> list[int]:
+        dims = self.dims(value)[axes]
+        require(None not in dims, f"the size of {value.name!r} is not fixed")
+        return [size for size in dims if size is not None]
+
+    def array(self, value: ir.Value | None) -> NDArray[Any]:
+        if (array := constant(value)) is None:
+            raise Declined(f"{value.name!r} is not a constant" if value else "it lacks an input")
+        return array
+
+    def numbers(self, value: ir.Value) -> list[Any]:
+        return list(self.array(value).reshape(-1).tolist())
+
+    def float_type(self) -> np.dtype[Any]:
+        """The floating-point type that the node computes in."""
+        for value in self.node.inputs:
+            if (dtype := self.dtype(value)) in FLOATS:
+                return numpy_type(dtype)
+        first = self.input(0)
+        found = element_name(self.dtype(first)) if self.dtype(first) else "of unknown type"
+        raise Declined(f"{first.name!r} is {found}, and the rule takes float32 or float16")
+
+    def number(self, value: float) -> ir.Value:
+        return self.const(value, self.float_type())
+
+    def add(self, value: ir.Value, other: ir.Value | None) -> ir.Value:
+        return value if other is None else self.make("Add", value, other)
+
+    def with_axes(
+        self, op: str, since: int, value: ir.Value, axes: list[int], **more: Any
+    ) -> ir.Value:
+        """An operator whose axes became an input at opset `since`."""
+        if self.opset >= since:
+            return self.make(op, value, self.const(axes), **more)
+        return self.make(op, value, axes=axes, **more)
+
+    def reduce(self, op: str, value: ir.Value, axes: list[int], keepdims: int = 1) -> ir.Value:
+        """No axes means all."""
+        if not axes:
+            return self.make(op, value, keepdims=keepdims)
+        return self.with_axes(op, 13 if op == "ReduceSum" else 18, value, axes, keepdims=keepdims)
+
+    def cast(self, value: ir.Value, to: int) -> ir.Value:
+        return self.make("Cast", value, to=to)
+
+    def clip(self, value: ir.Value, low: float, high: float) -> ir.Value:
+        if self.opset >= 11:
+            return self.make("Clip", value, self.number(low), self.number(high))
+        return self.make("Clip", value, min=low, max=high)
+
+    def unsqueeze(self, value: ir.Value, *axes: int) -> ir.Value:
+        return self.with_axes("Unsqueeze", 13, value, list(axes))
+
+    def size(self, value: ir.Value, axis: int) -> ir.Value:
+        return self.make("Gather", self.make("Shape", value), self.const(axis))
+
+    def positions(self, length: ir.Value) -> ir.Value:
+        return self.make("Range", self.const(0), length, self.const(1))
+
+
+Rule = Callable[[Emitter], NewValues | None]

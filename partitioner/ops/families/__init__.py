@@ -1,0 +1,1 @@
+"""One file per family of operators. Each ends with `OPS`, its entries."""

@@ -1,0 +1,158 @@
+"""Operators that combine their broadcast operands, element by element."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import partial, reduce
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from partitioner.engines.request import Inexact
+from partitioner.graph.nodes import attribute, constant, producer
+from partitioner.graph.symbolic import (
+    Size,
+    Unknowable,
+    choose,
+    equal,
+    floor_divide,
+    lo,
+    maximum,
+    minimum,
+    monotone,
+)
+from partitioner.ops import contents, rewrites
+from partitioner.ops.emit import FLOATS, Emitter, NewValues
+from partitioner.ops.families.quantised import rescaled_product
+from partitioner.ops.operands import Shapes, SizeOperands, broadcast_shapes
+from partitioner.ops.spec import Half, OpSpec, Trait, supported
+from partitioner.tensors.kinds import Dims
+
+
+def _broadcast(x: SizeOperands) -> Shapes:
+    return [broadcast_shapes(*(x.shape(index) for index in range(len(x.node.inputs))))]
+
+
+def _divide(top: Size, bottom: Size) -> Size:
+    if lo(top) < 0:  # ONNX truncates
+        raise Unknowable
+    return floor_divide(top, bottom)
+
+
+def _remainder(top: Size, bottom: Size) -> Size:
+    return minimum(maximum(top - _divide(top, bottom) * bottom, 0), bottom - 1)
+
+
+def _less(one: Size, other: Size) -> Size:
+    return monotone("<", lambda a, b: int(a < b), one, other)
+
+
+def _trust_prelu(node: ir.Node, operands: Sequence[Dims | None], inferred: Dims) -> Dims | None:
+    """ONNX Runtime also broadcasts the input to the slope."""
+    if (slope := operands[1]) is None:
+        return None
+    rank = max(len(inferred), len(slope))
+    inferred, slope = ((1,) * (rank - len(dims)) + dims for dims in (inferred, slope))
+    return tuple(b if a == 1 else a for a, b in zip(inferred, slope, strict=True))
+
+
+def _add_zeros(e: Emitter) -> NewValues | None:
+    """`x + zeros_like(x)`. After a Conv, TensorRT takes the zeros for a bias and fails to build."""
+    for x, other in (e.node.inputs, e.node.inputs[::-1]):
+        fill = producer(other, "ConstantOfShape")
+        shape = None if fill is None else producer(fill.inputs[0], "Shape")
+        if fill is not None and shape is not None and shape.inputs[0] is x and not shape.attributes:
+            value = attribute(fill, "value")
+            return [e.make("Identity", x)] if value is None or not value.numpy().any() else None
+    return None
+
+
+def _long_sum(e: Emitter) -> NewValues | None:
+    """A sum of two is one step, and keeps the speed of float16."""
+    return rewrites.in_float32(e) if len(e.node.inputs) > 2 else None
+
+
+def _extreme_nan(e: Emitter) -> NewValues | None:
+    return rewrites.keep_nan(e, list(e.node.inputs)) if len(e.node.inputs) > 1 else None
+
+
+def _float_mod(e: Emitter) -> None:
+    """The formula is exact only for a divisor that is a power of two."""
+    if e.dtype(e.input(0)) not in FLOATS:
+        return
+    divisor = constant(e.input(1))
+    if divisor is None or not ((abs(divisor) >= 1) & (abs(np.frexp(divisor)[0]) == 0.5)).all():
+        e.refuse("TensorRT computes x - d * trunc(x / d), which can be off by a whole d")
+
+
+def _integer_power(e: Emitter) -> NewValues | None:
+    """float32 holds no odd number past 2**24. ONNX Runtime's float64 holds none past 2**53."""
+    x, exponent = e.input(0), e.input(1)
+    if e.dtype(x) != DataType.FLOAT or e.dtype(exponent) not in (DataType.INT32, DataType.INT64):
+        return None
+    known = constant(exponent)
+    if known is not None and (np.abs(known.astype(np.float64)) <= 2**24).all():
+        return None
+    e.mends("TensorRT rounds an integer exponent to float32, which can change the sign")
+    zero, two = (e.const(number, e.numpy_type(exponent)) for number in (0, 2))
+    even = e.make("Equal", e.make("Mod", exponent, two), zero)
+    if e.dtype(exponent) == DataType.INT64:
+        even = e.make("Or", even, e.make("Greater", e.make("Abs", exponent), e.const(2**53)))
+    y = e.make("Pow", x, e.cast(exponent, DataType.FLOAT))
+    keeps_sign = e.make("Or", even, e.make("Not", e.make("Less", x, e.number(0))))
+    return [e.make("Where", keeps_sign, y, e.make("Neg", e.make("Abs", y)))]
+
+
+_each = contents.elementwise
+_binary = partial(supported, shape=_broadcast, sweep="binary")
+_arithmetic = partial(_binary, half=Half.SAFE | Half.ARITHMETIC)
+_comparison = partial(_binary, traits=Trait.COMPARES)
+_extreme = partial(_arithmetic, mends=[_extreme_nan], sweep="variadic")
+
+OPS = [
+    _arithmetic("Add", lowering=_add_zeros, contents=_each(operator.add, np.add)),
+    _arithmetic("Sub", contents=_each(operator.sub, np.subtract)),
+    _binary(
+        "Mul",
+        dequantizing=rescaled_product,
+        contents=_each(operator.mul, np.multiply),
+        half=Half.SAFE | Half.ARITHMETIC | Half.SQUARES,
+    ),
+    _binary(
+        "Div",
+        contents=_each(_divide, np.divide),
+        half=Half.SAFE | Half.ARITHMETIC | Half.SHRINKS,
+        sweep="quotient",
+    ),
+    _binary(
+        "Mod",
+        attributes="fmod",
+        mends=[_float_mod],
+        contents=_each(_remainder),
+        half=Half.COUNTS | Half.POSITIONAL,
+        sweep="quotient",
+    ),
+    _binary(
+        "Pow",
+        refusals=[rewrites.NO_INTEGERS],
+        mends=[rewrites.in_float32, _integer_power],
+        half=Half.SWELLS,
+        sweep="power",
+    ),
+    _binary("PRelu", trust=_trust_prelu, half=Half.SAFE, sweep="prelu"),
+    _binary("Where", contents=_each(choose), half=Half.SAFE | Half.POSITIONAL, sweep="where"),
+    _binary("Sum", mends=[_long_sum], half=Half.SAFE, inexact=Inexact.SUMS, sweep="variadic"),
+    _binary("Mean", mends=[rewrites.in_float32], inexact=Inexact.SUMS, sweep="variadic"),
+    _extreme("Max", contents=_each(lambda *sizes: reduce(maximum, sizes))),
+    _extreme("Min", contents=_each(lambda *sizes: reduce(minimum, sizes))),
+    _comparison("Equal", contents=_each(equal)),
+    _comparison("Less", contents=_each(_less)),
+    _comparison("Greater", contents=_each(lambda a, b: _less(b, a))),
+    _comparison("GreaterOrEqual LessOrEqual"),
+    _binary("And", contents=_each(minimum)),
+    _binary("Or", contents=_each(maximum)),
+    _binary("Xor"),
+    OpSpec("BitShift BitwiseAnd BitwiseOr BitwiseXor", shape=_broadcast),
+]

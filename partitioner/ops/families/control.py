@@ -1,0 +1,105 @@
+"""Control flow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import onnx_ir as ir
+
+from partitioner.engines.request import Inexact
+from partitioner.graph.nodes import branches, constant, operand, producer
+from partitioner.graph.symbolic import Size, choose, hi, lo
+from partitioner.ops import rewrites
+from partitioner.ops.emit import Emitter, NewValues
+from partitioner.ops.operands import Operands, Shapes, SizeOperands
+from partitioner.ops.spec import OpSpec, Refusal, Trait, supported, trust_fully
+
+_MOST_TRIPS = 10_000  # that count as work
+
+
+def _if_shapes(x: SizeOperands) -> Shapes:
+    condition = x.sizes(0)[0]
+    shapes: list[Sequence[Size] | None] = []
+    then, otherwise = (body.outputs for body in branches(x.node))
+    for output, *pair in zip(x.node.outputs, then, otherwise, strict=True):
+        one, other = (x.fact_of(source).shape for source in pair)
+        if lo(condition) == hi(condition):
+            shapes.append(one if lo(condition) else other)
+        elif one is None or other is None:
+            shapes.append(None)
+        elif len(one) != len(other):
+            x.varies_in_rank(output)
+            shapes.append(None)
+        else:
+            shapes.append([choose(condition, a, b) for a, b in zip(one, other, strict=True)])
+    return shapes
+
+
+def _known_trips(node: ir.Node) -> int:
+    count = constant(operand(node, 0))
+    return 1 if count is None else min(max(int(count.max()), 0), _MOST_TRIPS)
+
+
+def _never_stops(body: ir.Graph) -> bool:
+    """Whether a Loop's body never ends the loop."""
+    source: ir.Value | None = body.outputs[0]
+    while (step := producer(source, "Identity")) is not None:
+        source = step.inputs[0]
+    array = constant(source)
+    return source is body.inputs[1] or (array is not None and bool(array.all()))
+
+
+def _loop_limits(e: Emitter) -> NewValues | None:
+    count, condition, *carried = e.node.inputs
+    if condition is None and not _never_stops(e.attribute("body")):
+        e.mends("with no condition input, TensorRT ignores the body's; ONNX Runtime obeys it")
+        condition = e.const(True, bool)
+    if count is not None and (rewrites.is_wide(e, count) or e.numbers(count)[0] < 0):
+        e.mends("TensorRT cuts the trip count to int32")
+        count = rewrites.clamped(e, count, 0, rewrites.INT32_MAX)
+    if not e.fault:
+        return None
+    results = e.amended([count, condition, *carried])
+    e.settled(results[0])
+    return results
+
+
+def _early_exit(x: Operands) -> str | None:
+    has_scan_outputs = len(x.node.outputs) > len(x.node.inputs) - 2
+    first = constant(operand(x.node, 1))
+    starts = not x.given(1) or (first is not None and first.all())
+    if not has_scan_outputs or (starts and _never_stops(x.attribute("body"))):
+        return None
+    return (
+        "the loop can end early, and TensorRT would still give its scan outputs the full trip count"
+    )
+
+
+_control = partial(supported, inexact=Inexact.SUMS, traits=Trait.PROBE_BUILDS)
+
+OPS = [
+    _control(
+        "If",
+        attributes="else_branch then_branch",
+        shape=_if_shapes,
+        sized_by=(0,),
+        regions=branches,
+        sweep="branches",
+    ),
+    _control(
+        "Loop",
+        attributes="body",
+        refusals=[Refusal(_early_exit)],
+        mends=[_loop_limits],
+        trips=_known_trips,
+        sweep="loop",
+    ),
+    _control(
+        "Scan",
+        attributes="""body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes
+            scan_output_directions""",
+        sweep="scan",
+    ),
+    OpSpec("OptionalGetElement", trust=trust_fully),
+]

@@ -1,0 +1,130 @@
+"""The operators of object detectors for which we have CUDA kernels of our own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from partitioner.graph.nodes import constant, operand
+from partitioner.graph.symbolic import minimum
+from partitioner.ops import rewrites, work
+from partitioner.ops.operands import Operands, Shapes, SizeOperands
+from partitioner.ops.spec import Trait, by_values, supported
+from partitioner.tensors.kinds import Dims
+
+_NONZERO_TYPES = (DataType.BOOL, DataType.UINT8, DataType.FLOAT, DataType.INT32, DataType.INT64)
+
+
+def _non_zero_shape(x: SizeOperands) -> Shapes:
+    shape = x.shape()
+    return [[max(len(shape), 1), x.by_data(1, math.prod(shape))]]
+
+
+def _trust_non_zero(node: ir.Node, operands: Sequence[Dims | None], inferred: Dims) -> Dims:
+    """Of a scalar, ONNX Runtime gives one row, and ONNX none."""
+    return (None,) * len(inferred) if operands[0] == () else inferred
+
+
+def _suppression_shape(x: SizeOperands) -> Shapes:
+    batch, classes, boxes = x.shape(1)
+    limit = x.node.inputs[2] if x.given(2) else None
+    if limit is not None and limit.const_value is not None:
+        boxes = minimum(boxes, max(x.numbers(2)[0], 0))
+    return [[x.by_data(0, batch * classes * boxes), 3]]
+
+
+def _suppression_work(x: Operands) -> work.Work:
+    """It reads half of the boxes again for each one that it keeps."""
+    once, kept = work.per_element(x), x.result().elements // 3
+    return once._replace(traffic=once.traffic + kept * x.fact(0).nbytes // 2)
+
+
+def _roi_shape(x: SizeOperands) -> Shapes:
+    plane = [x.attribute(f"output_{side}", 1) for side in ("height", "width")]
+    return [[x.shape(1)[0], x.shape()[1], *plane]]
+
+
+def _roi_work(x: Operands) -> work.Work:
+    samples = int(x.attribute("sampling_ratio") or 2) ** 2
+    return work.selects(x)._replace(flops=x.result().elements * 8 * samples)
+
+
+def _fits_kernel(x: Operands, tensors: int) -> bool:
+    """Whether just so many leading operands vary, each a tensor of its own with a known range."""
+    variable = [value for value in x.node.inputs if value and value.const_value is None]
+    return list(dict.fromkeys(variable)) == list(x.node.inputs[:tensors]) and all(
+        x.fact_of(value).shape_range is not None for value in (*variable, *x.node.outputs)
+    )
+
+
+def _non_zero_kernel(x: Operands) -> dict[str, Any] | None:
+    covered = x.fact(0).kind.dtype in _NONZERO_TYPES and 1 <= len(x.typical()) <= 8
+    return {} if covered and _fits_kernel(x, 1) else None
+
+
+def _suppression_kernel(x: Operands) -> dict[str, Any] | None:
+    if not _fits_kernel(x, 2) or x.fact(0).kind.dtype != DataType.FLOAT:
+        return None
+    arrays = [constant(operand(x.node, index)) for index in (2, 3, 4)]
+    if any(array is not None and array.size != 1 for array in arrays):
+        return None
+    limit, overlap, score = (None if array is None else array.item() for array in arrays)
+    if not 0 <= (overlap or 0) <= 1 or not math.isfinite(score or 0):
+        return None
+    return {
+        "limit": min(max(int(limit or 0), 0), rewrites.INT32_MAX),
+        "overlap": float(overlap or 0),
+        "floor": score,
+        "centred": bool(x.attribute("center_point_box", 0)),
+    }
+
+
+def _roi_kernel(x: Operands) -> dict[str, Any] | None:
+    batches = constant(operand(x.node, 2))
+    if not _fits_kernel(x, 3 if batches is None else 2) or x.fact(0).kind.dtype != DataType.FLOAT:
+        return None
+    mode = "half_pixel" if x.opset >= 16 else "output_half_pixel"
+    return {
+        "batches": None if batches is None else batches.tolist(),
+        "height": x.attribute("output_height", 1),
+        "width": x.attribute("output_width", 1),
+        "sampling": x.attribute("sampling_ratio", 0),
+        "scale": x.attribute("spatial_scale", 1.0),
+        "half_pixel": x.attribute("coordinate_transformation_mode", mode) == "half_pixel",
+        "maximum": x.attribute("mode", "avg").lower() == "max",
+    }
+
+
+OPS = [
+    supported(
+        "NonZero",
+        trust=_trust_non_zero,
+        shape=_non_zero_shape,
+        kernel=_non_zero_kernel,
+        sweep="unary",
+    ),
+    supported(
+        "NonMaxSuppression",
+        attributes="center_point_box",
+        probe_key=by_values,
+        shape=_suppression_shape,
+        work=_suppression_work,
+        kernel=_suppression_kernel,
+        traits=Trait.PROBE_BUILDS,
+        sweep="suppression",
+    ),
+    supported(
+        "RoiAlign",
+        attributes="""coordinate_transformation_mode mode output_height output_width sampling_ratio
+            spatial_scale""",
+        shape=_roi_shape,
+        work=_roi_work,
+        kernel=_roi_kernel,
+        traits=Trait.PROBE_BUILDS,
+        sweep="roi_align",
+    ),
+]

@@ -1,0 +1,102 @@
+"""Operators that make a tensor from sizes, or at random."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from partitioner.engines.request import Inexact
+from partitioner.graph.nodes import constant
+from partitioner.graph.symbolic import (
+    Size,
+    Unknowable,
+    ceil_divide,
+    floor,
+    hi,
+    lo,
+    maximum,
+    monotone,
+)
+from partitioner.ops import work
+from partitioner.ops.emit import FLOATS, Emitter
+from partitioner.ops.operands import Shapes, SizeOperands, same_shape
+from partitioner.ops.spec import Half, OpSpec, Trait, by_values, supported, trust_fully
+from partitioner.tensors.kinds import Kind
+
+
+def _shape_contents(x: SizeOperands, result: Kind | None = None) -> list[Size]:
+    return x.shape()[x.attribute("start", 0) : x.attribute("end")]
+
+
+def _filled_contents(x: SizeOperands, result: Kind) -> Any:
+    value = x.attribute("value")
+    return np.full(result.static or (), 0 if value is None else value.numpy().item())
+
+
+def _range_shape(x: SizeOperands) -> Shapes:
+    start, limit, step = (x.sizes(index)[0] for index in range(3))
+    if all(isinstance(lo(size), int) or math.isinf(lo(size)) for size in (start, limit, step)):
+        span, stride = (limit - start, step) if lo(step) > 0 else (start - limit, 0 - step)
+        return [[maximum(ceil_divide(span, stride), 0)]]
+    if lo(step) <= 0 <= hi(step):
+        raise Unknowable
+    return [[monotone("range", lambda a, b, c: max(-floor((a - b) / c), 0), start, limit, step)]]
+
+
+def _float_range(e: Emitter) -> None:
+    """The two counts agree if the step has few binary digits."""
+    if e.dtype(e.input(0)) not in FLOATS:
+        return
+    step = constant(e.input(2))
+    if step is None or (np.frexp(step)[0] * 256 % 1).any():
+        e.refuse(
+            "TensorRT counts the elements in float32, and can find one fewer than ONNX Runtime"
+        )
+
+
+_measure = partial(
+    supported, work=work.view, half=Half.SAFE, traits=Trait.READS_ONLY_SHAPE | Trait.TAKES_INT8
+)
+_of_size = partial(supported, shape=lambda x: [x.sizes(0)], sized_by=(0,))
+_random = partial(OpSpec, random=lambda node: True)
+
+OPS = [
+    _measure(
+        "Shape",
+        attributes="end start",
+        shape=lambda x: [[len(_shape_contents(x))]],
+        contents=_shape_contents,
+        sweep="shape_of",
+    ),
+    _measure("Size", contents=lambda x, result: math.prod(x.shape()), sweep="unary"),
+    _of_size(
+        "ConstantOfShape",
+        attributes="value",
+        contents=_filled_contents,
+        work=work.moves,
+        sweep="constant_of_shape",
+    ),
+    _of_size(
+        "BlackmanWindow HammingWindow HannWindow",
+        attributes="output_datatype periodic",
+        inexact=Inexact.APPROXIMATED,
+        sweep="window",
+    ),
+    supported(
+        "Range",
+        ignored={"stash_type": 1},
+        probe_key=by_values,
+        mends=[_float_range],
+        shape=_range_shape,
+        sized_by=(0, 1, 2),
+        work=work.moves,
+        sweep="arange",
+    ),
+    supported("EyeLike", attributes="dtype k", shape=same_shape, sweep="eye"),
+    _random("Multinomial RandomNormal RandomUniform"),
+    _random("Bernoulli", shape=same_shape),
+    _random("RandomNormalLike RandomUniformLike", trust=trust_fully, shape=same_shape),
+]

@@ -1,0 +1,190 @@
+"""Operators that select or place elements by their indices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from partitioner.graph.nodes import constant, operand
+from partitioner.graph.symbolic import Size, Unknowable, ceil_divide, hi, lo, maximum, minimum
+from partitioner.ops import rewrites, work
+from partitioner.ops.emit import Emitter, NewValues
+from partitioner.ops.operands import Shapes, SizeOperands, same_shape
+from partitioner.ops.spec import Half, OpSpec, Trait, by_values, supported, trust_fully
+from partitioner.tensors.kinds import Dims, Kind
+
+_END, _INT64_MAX = rewrites.INT32_MAX, 2**63 - 1  # exporters write either for "to the end"
+
+
+def _slice(x: SizeOperands) -> Shapes:
+    shape, starts, ends = x.shape(), x.sizes(1, "starts"), x.sizes(2, "ends")
+    axes = x.numbers(3, "axes") or range(len(starts))
+    steps = x.numbers(4) or [1] * len(starts)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        size = shape[axis]
+        if step > 0:
+            span = _position(end, size, 0, size) - _position(start, size, 0, size)
+        elif lo(end) >= _END:  # ONNX Runtime reads this as "to the beginning"; ONNX does not
+            raise Unknowable
+        else:
+            span = _position(start, size, 0, size - 1) - _position(end, size, -1, size - 1)
+        shape[axis] = ceil_divide(maximum(span, 0), abs(step))
+    return [shape]
+
+
+def _position(index: Size, size: Size, least: Size, most: Size) -> Size:
+    if lo(index) >= _END:
+        return most
+    if hi(index) <= -_END:
+        return minimum(least, most)
+    if lo(index) < 0 <= hi(index):
+        raise Unknowable
+    return minimum(maximum(index + size if hi(index) < 0 else index, least), most)
+
+
+def _gather(x: SizeOperands) -> Shapes:
+    shape = x.shape()
+    axis = x.attribute("axis", 0) % len(shape)
+    return [[*shape[:axis], *x.shape(1), *shape[axis + 1 :]]]
+
+
+def _gather_nd(x: SizeOperands) -> Shapes:
+    *outer, depth = x.shape(1)
+    if not isinstance(depth, int):
+        raise Unknowable
+    return [[*outer, *x.shape()[x.attribute("batch_dims", 0) + depth :]]]
+
+
+def _one_hot(x: SizeOperands) -> Shapes:
+    shape = x.shape()
+    shape.insert(x.attribute("axis", -1) % (len(shape) + 1), x.numbers(1)[0])
+    return [shape]
+
+
+def _compress(x: SizeOperands) -> Shapes:
+    flat = x.attribute("axis") is None
+    shape = [math.prod(x.shape())] if flat else x.shape()
+    axis = x.attribute("axis", 0) % len(shape)
+    shape[axis] = x.by_data(axis, shape[axis])
+    return [shape]
+
+
+def _unique(x: SizeOperands) -> Shapes:
+    flat = x.attribute("axis") is None
+    shape = [math.prod(x.shape())] if flat else x.shape()
+    axis = x.attribute("axis", 0) % len(shape)
+    length, shape[axis] = shape[axis], x.by_data(axis, shape[axis])
+    return [shape, [shape[axis]], [length], [shape[axis]]]
+
+
+def _sliced_contents(x: SizeOperands, result: Kind) -> Any:
+    data, starts = x.contents(), x.numbers(1, "starts")
+    index = [slice(None)] * data.ndim
+    axes, steps = x.numbers(3, "axes") or range(len(starts)), x.numbers(4) or [1] * len(starts)
+    for axis, start, end, step in zip(axes, starts, x.numbers(2, "ends"), steps, strict=True):
+        index[axis] = slice(start, end, step)
+    return data[tuple(index)]
+
+
+def _gathered_contents(x: SizeOperands, result: Kind) -> Any:
+    data, indices = x.contents(), np.array(x.numbers(1), np.int64).reshape(x.contents(1).shape)
+    return np.take(data, indices, x.attribute("axis", 0))
+
+
+def _trust_slice(node: ir.Node, operands: Sequence[Dims | None], inferred: Dims) -> Dims:
+    """ONNX and ONNX Runtime clamp the ends of a backward slice differently."""
+    axes, steps = constant(operand(node, 3)), constant(operand(node, 4))
+    if operand(node, 4) is None or (steps is not None and (steps > 0).all()):
+        return inferred
+    listed = range(len(inferred)) if axes is None else axes.reshape(-1) % len(inferred)
+    return tuple(None if axis in listed else size for axis, size in enumerate(inferred))
+
+
+def _backward_slice(e: Emitter) -> NewValues | None:
+    ends, steps = e.input(2), e.input(4)
+    to_the_end = True if ends.const_value is None else np.isin(e.array(ends), [_END, _INT64_MAX])
+    goes_back = True if steps.const_value is None else e.array(steps) < 0
+    if not np.any(to_the_end & goes_back):
+        return None
+    e.mends("ONNX Runtime reads a backward Slice to the largest integer as one to the start")
+    e.needs_opset(11)
+    dtype = e.numpy_type(ends)
+    last = e.make("Equal", ends, e.const(_END, dtype))
+    if dtype == np.int64:
+        last = e.make("Or", last, e.make("Equal", ends, e.const(_INT64_MAX)))
+    backward = e.make("And", last, e.make("Less", steps, e.const(0, dtype)))
+    ends = e.make("Where", backward, e.const(-_END, dtype), ends)
+    return [e.settled(e.amended([e.input(0), e.input(1), ends, e.optional(3), steps])[0])]
+
+
+def _wide_indices(e: Emitter) -> NewValues | None:
+    if not rewrites.is_wide(e, e.input(0)):
+        return None
+    e.mends("TensorRT cuts the indices to int32")
+    indices = rewrites.clamped(e, e.input(0), -_END, _END)
+    return [e.settled(e.amended([indices, *e.node.inputs[1:]])[0])]
+
+
+def _default_upper(e: Emitter) -> NewValues | None:
+    if "upper" in e.node.attributes:
+        return None
+    e.mends("TensorRT takes a missing `upper` to be 0; ONNX says 1")
+    return e.amended(upper=1)
+
+
+_selection = partial(supported, work=work.selects, half=Half.SAFE)
+_scatter = partial(supported, shape=same_shape, sweep="elements")
+
+OPS = [
+    _selection(
+        "Slice",
+        attributes="axes ends starts",
+        mends=[_backward_slice],
+        trust=_trust_slice,
+        shape=_slice,
+        sized_by=(1, 2, 3, 4),
+        contents=_sliced_contents,
+        half=Half.SAFE | Half.CARRIES,
+        traits=Trait.TAKES_INT8,
+        sweep="slices",
+    ),
+    _selection(
+        "Gather",
+        attributes="axis",
+        shape=_gather,
+        contents=_gathered_contents,
+        half=Half.SAFE | Half.CARRIES,
+        traits=Trait.TAKES_INT8,
+        sweep="gather",
+    ),
+    _selection("GatherElements", attributes="axis", shape=lambda x: [x.shape(1)], sweep="elements"),
+    _selection("GatherND", attributes="batch_dims", shape=_gather_nd, sweep="gather_nd"),
+    _scatter("Scatter", attributes="axis"),
+    _scatter("ScatterElements", attributes="axis reduction"),
+    _scatter("ScatterND", attributes="reduction", sweep="scatter_nd"),
+    supported(
+        "OneHot",
+        attributes="axis",
+        probe_key=by_values,
+        mends=[_wide_indices],
+        shape=_one_hot,
+        sized_by=(1,),
+        sweep="one_hot",
+    ),
+    supported(
+        "Trilu",
+        attributes="upper",
+        mends=[_default_upper],
+        shape=same_shape,
+        half=Half.SAFE,
+        sweep="trilu",
+    ),
+    OpSpec("Compress", shape=_compress),
+    OpSpec("Unique", shape=_unique),
+    OpSpec("OneHotEncoder", "ai.onnx.ml", trust=trust_fully),
+]

@@ -1,0 +1,218 @@
+"""Operators that rearrange, join, split or repeat elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from partitioner.graph.nodes import attribute, constant, operand
+from partitioner.graph.symbolic import (
+    Unknowable,
+    ceil_divide,
+    choose,
+    equal,
+    floor_divide,
+    hi,
+    lo,
+    maximum,
+    minimum,
+    opt,
+    quotient,
+)
+from partitioner.ops import contents, work
+from partitioner.ops.emit import Emitter, NewValues
+from partitioner.ops.operands import Shapes, SizeOperands, broadcast_shapes, same_shape
+from partitioner.ops.spec import Half, Trait, by_values, supported
+from partitioner.tensors.kinds import Dims, Kind
+
+
+def _reshape(x: SizeOperands) -> Shapes:
+    old, new = x.shape(), x.sizes(1, "shape")
+    for axis, size in enumerate(new):
+        if size != -1 and lo(size) < 0 and hi(size) < math.inf:
+            raise Unknowable
+        if not x.attribute("allowzero") and axis < len(old) and lo(size) == 0:
+            # A 0 copies the old size, which keeps the volume only if the tensor is empty.
+            others = [own for index, own in enumerate(old) if index != axis]
+            if size != old[axis] and (opt(size) == 0 or any(lo(own) == 0 for own in others)):
+                new[axis] = choose(equal(size, 0), old[axis], size)
+    if -1 in new:
+        rest = math.prod(size for size in new if size != -1)
+        found = quotient(math.prod(old), rest)
+        if found is None and not isinstance(rest, int):
+            raise Unknowable  # the bounds of this quotient would be far too wide to use
+        new[new.index(-1)] = floor_divide(math.prod(old), rest) if found is None else found
+    return [new]
+
+
+def _flatten(x: SizeOperands) -> Shapes:
+    shape, axis = x.shape(), x.attribute("axis", 1)
+    return [[math.prod(shape[:axis]), math.prod(shape[axis:])]]
+
+
+def _squeeze(x: SizeOperands) -> Shapes:
+    shape = x.shape()
+    if axes := [axis % len(shape) for axis in x.numbers(1, "axes")]:
+        return [[size for axis, size in enumerate(shape) if axis not in axes]]
+    if any(lo(size) <= 1 <= hi(size) and size != 1 for size in shape):
+        raise Unknowable
+    return [[size for size in shape if size != 1]]
+
+
+def _unsqueeze(x: SizeOperands) -> Shapes:
+    shape, axes = x.shape(), x.numbers(1, "axes")
+    for axis in sorted(axis % (len(shape) + len(axes)) for axis in axes):
+        shape.insert(axis, 1)
+    return [shape]
+
+
+def _transpose(x: SizeOperands) -> Shapes:
+    shape = x.shape()
+    return [[shape[axis] for axis in x.attribute("perm", range(len(shape))[::-1])]]
+
+
+def _concat(x: SizeOperands) -> Shapes:
+    shapes = [x.shape(index) for index in range(len(x.node.inputs))]
+    joined = [
+        min(column, key=lambda size: hi(size) - lo(size)) for column in zip(*shapes, strict=True)
+    ]
+    joined[x.attribute("axis")] = sum(shape[x.attribute("axis")] for shape in shapes)
+    return [joined]
+
+
+def _split(x: SizeOperands) -> Shapes:
+    shape, count = x.shape(), len(x.node.outputs)
+    axis = x.attribute("axis", 0) % len(shape)
+    if not (sizes := x.sizes(1, "split")):
+        part = ceil_divide(shape[axis], count)
+        last = shape[axis] - part * (count - 1) if x.attribute("num_outputs") else part
+        sizes = [part] * (count - 1) + [minimum(maximum(last, 0), part)]
+    return [[*shape[:axis], size, *shape[axis + 1 :]] for size in sizes]
+
+
+def _tile(x: SizeOperands) -> Shapes:
+    return [[size * times for size, times in zip(x.shape(), x.sizes(1), strict=True)]]
+
+
+def _pad(x: SizeOperands) -> Shapes:
+    shape, pads = x.shape(), x.sizes(1, "pads")
+    axes = x.numbers(3) or range(len(shape))
+    for index, axis in enumerate(axes):
+        shape[axis] += pads[index] + pads[index + len(axes)]
+    return [shape]
+
+
+def _blocks(x: SizeOperands) -> Shapes:
+    (batch, channels, *plane), side = x.shape(), x.attribute("blocksize")
+    if x.node.op_type == "DepthToSpace":
+        return [[batch, floor_divide(channels, side * side), *(size * side for size in plane)]]
+    return [[batch, channels * side * side, *(floor_divide(size, side) for size in plane)]]
+
+
+def _joined_contents(x: SizeOperands, result: Kind) -> Any:
+    return np.concatenate([x.contents(i) for i in range(len(x.node.inputs))], x.attribute("axis"))
+
+
+def _trust_axes(node: ir.Node, operands: Sequence[Dims | None], inferred: Dims) -> Dims | None:
+    """ONNX Runtime takes an empty list for none, and negative axes before opset 11 allowed them."""
+    listed, given = attribute(node, "axes"), constant(operand(node, 1))
+    if listed is None and given is None:
+        return inferred if operand(node, 1) is None else None
+    count = len(listed) if given is None else given.size
+    plain = count and operands[0] is not None and abs(len(inferred) - len(operands[0])) == count
+    return inferred if plain else None
+
+
+def _no_axes(e: Emitter) -> NewValues | None:
+    axes = e.optional(1)
+    is_empty = e.dims(axes) == (0,) if axes else not e.attribute("axes", [0])
+    if not is_empty:
+        return None
+    e.mends("with an empty list of axes, ONNX Runtime squeezes them all, and TensorRT none")
+    return e.amended([e.input(0)], axes=None)
+
+
+def _wrapping_pad(e: Emitter) -> NewValues | None:
+    if e.attribute("mode") != "wrap":
+        return None
+    x, pads, axes = e.input(0), e.input(1), e.optional(3)
+    if pads.const_value is not None and min(e.numbers(pads), default=0) >= 0:
+        return None
+    e.mends("with a negative pad, TensorRT wraps around to what ONNX Runtime has cropped")
+    zero, rest = e.const(0), [] if axes is None else [None, axes]
+    crops = e.make("Where", e.make("Less", pads, zero), pads, zero)
+    cropped = e.make("Pad", x, crops, *rest)
+    return [e.settled(e.make("Pad", cropped, e.make("Sub", pads, crops), *rest, mode="wrap"))]
+
+
+_move = partial(supported, work=work.moves, half=Half.SAFE)
+_carrier = partial(_move, half=Half.SAFE | Half.CARRIES)
+_view = partial(_carrier, contents=contents.unchanged, work=work.view, traits=Trait.TAKES_INT8)
+_by_axes = partial(_view, attributes="axes", trust=_trust_axes, sized_by=(1,))
+
+OPS = [
+    _view("Reshape", attributes="allowzero", shape=_reshape, sized_by=(1,), sweep="reshape"),
+    _view("Flatten", attributes="axis", shape=_flatten, half=Half.SAFE, sweep="flatten"),
+    _by_axes("Squeeze", mends=[_no_axes], shape=_squeeze, sweep="squeeze"),
+    _by_axes("Unsqueeze", shape=_unsqueeze, sweep="unsqueeze"),
+    _carrier(
+        "Transpose",
+        attributes="perm",
+        shape=_transpose,
+        contents=lambda x, result: x.contents().transpose(x.attribute("perm")),
+        traits=Trait.TAKES_INT8,
+        sweep="transpose",
+    ),
+    _carrier(
+        "Concat",
+        attributes="axis",
+        shape=_concat,
+        contents=_joined_contents,
+        traits=Trait.TAKES_INT8,
+        sweep="concat",
+    ),
+    _carrier(
+        "Expand",
+        shape=lambda x: [broadcast_shapes(x.shape(), x.sizes(1))],
+        sized_by=(1,),
+        contents=lambda x, result: np.broadcast_to(x.contents(), result.static or ()),
+        sweep="expand",
+    ),
+    _carrier("Tile", shape=_tile, sized_by=(1,), sweep="tile"),
+    _move(
+        "Split",
+        attributes="axis num_outputs split",
+        shape=_split,
+        sized_by=(1,),
+        traits=Trait.TAKES_INT8,
+        sweep="split",
+    ),
+    _move(
+        "Pad",
+        attributes="mode pads value",
+        probe_key=by_values,
+        mends=[_wrapping_pad],
+        shape=_pad,
+        sized_by=(1, 3),
+        sweep="pad",
+    ),
+    _move("DepthToSpace", attributes="blocksize mode", shape=_blocks, sweep="blocks"),
+    _move(
+        "SpaceToDepth",
+        attributes="blocksize",
+        ignored={"mode": "DCR"},
+        shape=_blocks,
+        sweep="blocks",
+    ),
+    supported(
+        "ReverseSequence",
+        attributes="batch_axis time_axis",
+        shape=same_shape,
+        sweep="reverse_sequence",
+    ),
+]

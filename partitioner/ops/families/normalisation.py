@@ -1,0 +1,170 @@
+"""Normalisations, and the fused forms that ONNX Runtime's optimiser writes."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from partitioner.engines.request import Inexact
+from partitioner.ops import rewrites
+from partitioner.ops.emit import FLOATS, Emitter, NewValues, require
+from partitioner.ops.operands import Shapes, SizeOperands, same_shape
+from partitioner.ops.spec import MICROSOFT, Half, OpSpec, Trait, supported
+
+_FUSED_EPSILON = 1e-12
+
+
+def _with_statistics(x: SizeOperands) -> Shapes:
+    shape, axis = x.shape(), x.attribute("axis", -1)
+    return [shape, [*shape[:axis], *[1] * len(shape[axis:])]]
+
+
+def _batch_norm(e: Emitter) -> NewValues | None:
+    """The four parameters become a scale and a shift, worked out in float64."""
+    types = {e.dtype(value) for value in e.node.inputs}
+    in_half = (e.around.halving or DataType.FLOAT16 in types) and types <= {*FLOATS}
+    if not in_half or len(e.node.outputs) > 1 or e.attribute("training_mode"):
+        return None
+    parameters = [e.array(value).astype(np.float64) for value in e.node.inputs[1:]]
+    require(len({array.shape for array in parameters}) == 1, "its parameters differ in shape")
+    (scale, bias, mean, variance), dtype = parameters, e.float_type()
+    with np.errstate(all="ignore"):
+        scale = scale / np.sqrt(variance + e.attribute("epsilon", 1e-5))
+        folded = np.array([scale, bias - mean * scale, 0 * mean, 0 * mean + 1], dtype)
+    require(np.isfinite(folded).all(), "its folded parameters overflow")
+    e.mends("TensorRT rounds the epsilon to float16, so a small variance gives NaN")
+    y = e.amended([e.input(0), *(e.const(row, dtype) for row in folded)], epsilon=0.0)[0]
+    return [e.settled(y)]
+
+
+def _group_norm(e: Emitter) -> NewValues | None:
+    if e.attribute("stash_type", DataType.FLOAT) != DataType.FLOAT:
+        e.refuse("TensorRT and ONNX Runtime round at different steps under this stash_type")
+    if e.attribute("num_groups") != 1:
+        return None
+    e.mends("with one group, TensorRT normalises each channel by itself")
+    x, epsilon = e.input(0), e.attribute("epsilon", 1e-5)
+    shape = e.const([-1] + [1] * (e.rank(x) - 2))
+    scale, bias = (e.make("Reshape", e.input(index), shape) for index in (1, 2))
+    return [e.make("LayerNormalization", x, scale, bias, axis=1, epsilon=epsilon)]
+
+
+def _stash_type(e: Emitter) -> NewValues | None:
+    if e.attribute("stash_type", DataType.FLOAT) == DataType.FLOAT or len(e.node.outputs) > 1:
+        return None
+    e.mends("ONNX Runtime normalises in float32 whatever stash_type says, and TensorRT obeys it")
+    return e.amended(stash_type=DataType.FLOAT)
+
+
+def _mean_variance(e: Emitter) -> NewValues | None:
+    if e.dtype(x := e.input(0)) != DataType.FLOAT:
+        return None
+    e.mends("TensorRT adds an epsilon to the variance, and ONNX Runtime does not")
+    e.covers("axes")
+    axes = [axis for axis in e.attribute("axes", (0, 2, 3)) if axis < e.rank(x)]
+    centred = e.make("Sub", x, e.reduce("ReduceMean", x, axes))
+    variance = e.reduce("ReduceMean", e.make("Mul", centred, centred), axes)
+    return [e.make("Div", centred, e.make("Sqrt", variance))]
+
+
+def _layer_statistics(e: Emitter) -> NewValues | None:
+    """TensorRT has the first output only."""
+    if len(e.node.outputs) == 1:
+        return None
+    require(e.attribute("stash_type", 1) == DataType.FLOAT, "its stash_type is not float32")
+    x, dtype = e.input(0), DataType.from_numpy(e.float_type())
+    axes = list(range(e.attribute("axis", -1) % e.rank(x), e.rank(x)))
+    wide = e.cast(x, DataType.FLOAT)
+    centred = e.make("Sub", wide, mean := e.reduce("ReduceMean", wide, axes))
+    variance = e.reduce("ReduceMean", e.make("Mul", centred, centred), axes)
+    epsilon = e.const(e.attribute("epsilon", 1e-5), np.float32)
+    inverse = e.make("Reciprocal", e.make("Sqrt", e.make("Add", variance, epsilon)))
+    y = e.make("Mul", e.cast(e.make("Mul", centred, inverse), dtype), e.input(1))
+    return [e.add(y, e.optional(2)), mean, inverse]
+
+
+def _skip_layer_norm(e: Emitter) -> NewValues:
+    e.covers("epsilon", inputs=5, unread=(1, 2))
+    total = e.add(e.add(e.input(0), e.input(1)), e.optional(4))
+    return [_normalised(e, total, e.input(2), e.optional(3)), None, None, total]
+
+
+def _embed_layer_norm(e: Emitter) -> NewValues:
+    e.covers("epsilon mask_index_type", inputs=9)
+    ids, segments, mask, positions = e.input(0), e.optional(1), e.optional(7), e.optional(8)
+    if positions is None:
+        positions = e.positions(e.size(ids, 1))
+    total = e.add(e.make("Gather", e.input(2), ids), e.make("Gather", e.input(3), positions))
+    if segments is not None:
+        total = e.add(total, e.make("Gather", e.input(4), segments))
+    ones = e.make("Mul", ids, e.const(0, np.int32))
+    if mask is not None:
+        ones = e.cast(e.make("Equal", mask, e.const(1, np.int32)), DataType.INT32)
+    lengths = e.reduce("ReduceSum", ones, [1], keepdims=0)
+    return [_normalised(e, total, e.input(5), e.input(6)), lengths, total]
+
+
+def _normalised(e: Emitter, x: ir.Value, scale: ir.Value, bias: ir.Value | None) -> ir.Value:
+    epsilon = e.attribute("epsilon", _FUSED_EPSILON)
+    if e.opset >= 17:
+        return e.make("LayerNormalization", x, scale, *([bias] if bias else []), epsilon=epsilon)
+    half = e.float_type() == np.float16
+    x = e.cast(x, DataType.FLOAT) if half else x
+    centred = e.make("Sub", x, e.make("ReduceMean", x, axes=[-1]))
+    variance = e.make("ReduceMean", e.make("Pow", centred, e.const(2, np.float32)), axes=[-1])
+    y = e.make("Div", centred, e.make("Sqrt", e.add(variance, e.const(epsilon, np.float32))))
+    return e.add(e.make("Mul", e.cast(y, DataType.FLOAT16) if half else y, scale), bias)
+
+
+_plain = partial(supported, shape=same_shape)
+_centring = partial(_plain, inexact=Inexact.SUMS)
+
+OPS = [
+    _centring(
+        "BatchNormalization",
+        attributes="epsilon momentum",
+        ignored={"spatial": 1, "training_mode": 0},
+        mends=[_batch_norm, rewrites.in_float32],
+        shape=lambda x: [x.shape(), x.shape(1)],
+        half=Half.SAFE | Half.NEEDS_CONSTANTS,
+        sweep="by_channel",
+    ),
+    _centring("InstanceNormalization", attributes="epsilon", sweep="by_channel"),
+    _centring(
+        "GroupNormalization",
+        attributes="epsilon num_groups stash_type",
+        mends=[_group_norm],
+        sweep="group_norm",
+    ),
+    _centring(
+        "LayerNormalization",
+        attributes="axis epsilon stash_type",
+        mends=[_stash_type],
+        lowering=_layer_statistics,
+        shape=_with_statistics,
+        half=Half.SHRINKS,
+        traits=Trait.OPTIONAL_OUTPUTS,
+        sweep="layer_norm",
+    ),
+    _centring(
+        "MeanVarianceNormalization",
+        attributes="axes",
+        mends=[rewrites.in_float32, _mean_variance],
+        sweep="mean_variance",
+    ),
+    _plain(
+        "RMSNormalization",
+        attributes="axis epsilon stash_type",
+        mends=[_stash_type],
+        sweep="layer_norm",
+    ),
+    _plain(
+        "LpNormalization", attributes="axis p", mends=[rewrites.in_float32], sweep="along_an_axis"
+    ),
+    _plain("LRN", attributes="alpha beta bias size", mends=[rewrites.erratic_nan], sweep="lrn"),
+    OpSpec("EmbedLayerNormalization", MICROSOFT, lowering=_embed_layer_norm),
+    OpSpec("SkipLayerNormalization", MICROSOFT, lowering=_skip_layer_norm),
+]

@@ -1,0 +1,168 @@
+"""Operators of one operand that work on each element by itself."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from partitioner.engines.request import Inexact
+from partitioner.graph import symbolic
+from partitioner.graph.nodes import constant, operand
+from partitioner.graph.symbolic import Size, Unknowable, equal, hi, lo, monotone
+from partitioner.ops import contents, rewrites, work
+from partitioner.ops.emit import Emitter, NewValues
+from partitioner.ops.operands import same_shape
+from partitioner.ops.spec import MICROSOFT, Half, OpSpec, Trait, by_values, supported, trust_fully
+
+_EXACT = 2**24  # float32 holds every integer up to here
+
+
+def _clip_bounds(e: Emitter) -> NewValues | None:
+    if e.opset < 11:
+        low, high = e.attribute("min", -math.inf), e.attribute("max", math.inf)
+    else:
+        low, high = e.numbers(e.input(1)), e.numbers(e.input(2))
+    if not low > high:
+        return None
+    e.mends("with min above max, TensorRT's Clip gives min, and ONNX's gives max")
+    return e.amended(min=high) if e.opset < 11 else e.amended([e.input(0), *[e.input(2)] * 2])
+
+
+def _clip_nan(e: Emitter) -> NewValues | None:
+    return rewrites.keep_nan(e, [e.input(0)])
+
+
+def _is_training(node: ir.Node) -> bool:
+    mode = constant(training := operand(node, 2))
+    return training is not None and (mode is None or bool(mode.any()))
+
+
+def _dropout_mask(e: Emitter) -> NewValues | None:
+    """Before opset 12, ONNX Runtime's mask is all zeros."""
+    if len(e.node.outputs) < 2 or not e.node.outputs[1].name or _is_training(e.node):
+        return None
+    e.mends("TensorRT's mask is x == x")
+    e.needs_opset(10)
+    x, fill = e.input(0), e.const(e.opset >= 12, bool)
+    return [e.make("Identity", x), e.make("Expand", fill, e.make("Shape", x))]
+
+
+def _cast_size(dtype: int, size: Size) -> Size:
+    whole = isinstance(lo(size), int) and isinstance(hi(size), int)
+    largest = max(-lo(size), hi(size))
+    if dtype in contents.REALS and (not whole or largest <= _EXACT):
+        return size
+    if dtype == DataType.INT64 or (dtype == DataType.INT32 and largest < 2**31):
+        return size if whole else monotone("truncate", symbolic.truncate, size)
+    if dtype == DataType.BOOL:
+        return 1 - equal(size, 0)
+    raise Unknowable
+
+
+def _gelu(e: Emitter) -> NewValues:
+    e.covers(inputs=2)
+    x = e.add(e.input(0), e.optional(1))
+    gate = e.make("Add", e.make("Erf", e.make("Div", x, e.number(math.sqrt(2)))), e.number(1))
+    return [e.make("Mul", e.make("Mul", x, gate), e.number(0.5))]
+
+
+def _fast_gelu(e: Emitter) -> NewValues:
+    e.covers(inputs=2)
+    x = e.add(e.input(0), e.optional(1))
+    cubic = e.make("Add", x, e.make("Mul", e.make("Pow", x, e.number(3)), e.number(0.044715)))
+    inner = e.make("Mul", cubic, e.number(math.sqrt(2 / math.pi)))
+    gate = e.make("Add", e.make("Tanh", inner), e.number(1))
+    return [e.make("Mul", e.make("Mul", x, e.number(0.5)), gate)]
+
+
+def _quick_gelu(e: Emitter) -> NewValues:
+    e.covers("alpha", inputs=1)
+    scaled = e.make("Mul", e.input(0), e.number(e.attribute("alpha", 1.702)))
+    return [e.make("Mul", e.input(0), e.make("Sigmoid", scaled))]
+
+
+_unary = partial(supported, shape=same_shape, sweep="unary")
+_approximated = partial(_unary, inexact=Inexact.APPROXIMATED)
+_rounding = partial(_unary, half=Half.COUNTS | Half.POSITIONAL)
+_cast = partial(_unary, ignored={"round_mode": "up"}, sweep="cast")
+
+OPS = [
+    _unary("Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Softsign"),
+    _unary("Abs Relu", half=Half.SAFE),
+    _unary("Exp", half=Half.SWELLS),
+    _unary("Log", half=Half.SHRINKS),
+    _unary("Tan", half=Half.PERIODIC),
+    _unary("Sqrt", half=Half.SHRINKS, contents=contents.elementwise(None, np.sqrt)),
+    _unary("Reciprocal", half=Half.SHRINKS, contents=contents.elementwise(None, np.reciprocal)),
+    _unary("Not", contents=contents.elementwise(lambda a: 1 - a)),
+    _unary("Sign", mends=[rewrites.erratic_nan]),
+    _unary("IsNaN", traits=Trait.TESTS_FOR_NAN),
+    _unary("IsInf", attributes="detect_negative detect_positive", traits=Trait.TESTS_FOR_NAN),
+    _unary("LeakyRelu", attributes="alpha", half=Half.SAFE),
+    _unary("ThresholdedRelu", attributes="alpha"),
+    _unary("Shrink", attributes="bias lambd"),
+    _unary(
+        "Neg",
+        contents=contents.elementwise(lambda a: 0 - a, np.negative),
+        half=Half.SAFE | Half.POSITIONAL | Half.CARRIES,
+    ),
+    _rounding("Ceil", contents=contents.elementwise(None, np.ceil)),
+    _rounding("Floor", contents=contents.elementwise(None, np.floor)),
+    _rounding("Round", contents=contents.elementwise(None, np.round)),
+    _approximated("Cos Sin", half=Half.PERIODIC),
+    _approximated("Erf Sigmoid Tanh", half=Half.SAFE | Half.SHRINKS),
+    _approximated("HardSwish Mish", half=Half.SAFE),
+    _approximated("Softplus"),
+    _approximated("Celu", attributes="alpha", sweep="celu"),
+    _approximated("Elu", attributes="alpha", half=Half.SAFE),
+    _approximated("Swish", attributes="alpha"),
+    _approximated("Gelu", attributes="approximate", half=Half.SAFE),
+    _approximated("HardSigmoid", attributes="alpha beta", half=Half.SAFE),
+    _approximated("Selu", attributes="alpha gamma", half=Half.SAFE),
+    _unary(
+        "Identity",
+        contents=contents.unchanged,
+        work=work.view,
+        half=Half.SAFE,
+        traits=Trait.TAKES_INT8,
+    ),
+    _unary(
+        "Clip",
+        attributes="max min",
+        mends=[_clip_bounds, _clip_nan],
+        half=Half.SAFE | Half.ARITHMETIC,
+        sweep="clip",
+    ),
+    _unary(
+        "Dropout",
+        attributes="ratio seed",
+        probe_key=by_values,
+        mends=[_dropout_mask],
+        work=work.view,
+        random=_is_training,
+        half=Half.SAFE,
+        half_operands=1,
+        traits=Trait.OPTIONAL_OUTPUTS,
+        sweep="dropout",
+    ),
+    _cast(
+        "Cast",
+        attributes="saturate to",
+        # uint8 works only on an engine's edge, to or from a float; the planner cuts there.
+        also_takes=lambda value, dtype: dtype == DataType.UINT8 and value.const_value is None,
+        contents=lambda x, result: contents.each(x, partial(_cast_size, result.dtype)),
+        work=work.moves,
+        half=Half.CONVERTS | Half.POSITIONAL,
+        traits=Trait.TAKES_INT8,
+    ),
+    _cast("CastLike", attributes="saturate"),
+    OpSpec("BitwiseNot", shape=same_shape),
+    OpSpec("Scaler", "ai.onnx.ml", trust=trust_fully),
+    OpSpec("BiasGelu Gelu", MICROSOFT, lowering=_gelu),
+    OpSpec("FastGelu", MICROSOFT, lowering=_fast_gelu),
+    OpSpec("QuickGelu", MICROSOFT, lowering=_quick_gelu),
+]

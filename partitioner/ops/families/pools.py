@@ -1,0 +1,131 @@
+"""Pools."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from partitioner.engines.request import Inexact
+from partitioner.graph.symbolic import Unknowable, hi, lo
+from partitioner.ops import rewrites, work
+from partitioner.ops.emit import Emitter, NewValues
+from partitioner.ops.operands import Operands, Shapes, SizeOperands
+from partitioner.ops.spec import MICROSOFT, Half, OpSpec, Refusal, Trait, supported, trust_if_static
+from partitioner.ops.windows import slide, trust_windows, windows
+from partitioner.tensors.kinds import Dims
+
+_POOL = "auto_pad ceil_mode dilations kernel_shape pads strides"
+
+
+def _pool_shape(x: Operands) -> Shapes:
+    return [[*x.shape()[:2], *slide(x, list(x.attribute("kernel_shape")), pools=True)]]
+
+
+def _global_shape(x: SizeOperands) -> Shapes:
+    shape = x.shape()
+    return [[*shape[:2], *[1] * len(shape[2:])]]
+
+
+def _pool_work(x: Operands) -> work.Work:
+    if not (kernel := x.attribute("kernel_shape")):
+        return work.per_element(x)
+    return work.computes(x, x.result().elements * int(math.prod(kernel)))
+
+
+def _trust_unpool(node: ir.Node, operands: Sequence[Dims | None], inferred: Dims) -> Dims | None:
+    return trust_if_static(node, operands, inferred[:2] + (None,) * len(inferred[2:]))
+
+
+def _overhang(x: Operands) -> str | None:
+    if not x.attribute("ceil_mode"):
+        return None
+    words = (
+        "with ceil_mode=1 the last window can overhang the padding, where TensorRT and ONNX differ"
+    )
+    try:
+        axes = windows(x, list(x.attribute("kernel_shape", ())))
+    except (Unknowable, IndexError):
+        return words
+    divides_by_window = x.node.op_type == "LpPool" or x.attribute("count_include_pad")
+    for size, stride, extent, before, after in axes:
+        # Whether it happens depends only on the size modulo the stride.
+        for length in range(lo(size), int(min(hi(size), lo(size) + extent + stride)) + 1):
+            start = -(-(length + before + after - extent) // stride) * stride
+            overhangs = start + extent > length + before + after
+            if start >= length + before or (overhangs and divides_by_window):
+                return words
+    return None
+
+
+def _short_axis(x: Operands) -> str | None:
+    if x.attribute("auto_pad", "").startswith("SAME") or x.attribute("ceil_mode"):
+        return None
+    try:
+        axes = windows(x, list(x.attribute("kernel_shape", ())))
+    except (Unknowable, IndexError):
+        return None  # inside a Loop, where sizes are not followed
+    for size, stride, extent, before, after in axes:
+        least = extent - before - after
+        if max(lo(size), least - stride + 1, 1) <= min(hi(size), least - 1):
+            return (
+                f"an axis can be shorter than the window, where ONNX Runtime pools what there is "
+                f"and TensorRT gives nothing; a range that keeps it at {least} or more avoids this"
+            )
+    return None
+
+
+def _lp_overhang(e: Emitter) -> NewValues | None:
+    """TensorRT scales an average by the whole window, even one that overhangs.
+
+    Zeros add nothing to a norm, so the overhang becomes padding. That needs no window to lie
+    wholly in it; `_overhang` judges the other forms by their sizes.
+    """
+    if not e.attribute("ceil_mode") or e.attribute("auto_pad", "NOTSET") != "NOTSET":
+        return None
+    kernel = np.array(e.attribute("kernel_shape", ()))
+    before, after = np.reshape(e.attribute("pads") or [0] * 2 * len(kernel), (2, -1))
+    after = after + (e.attribute("strides") or [1] * len(kernel)) - 1
+    if (after >= kernel).any() or max(e.attribute("dilations") or [1]) != 1:
+        return None
+    return e.amended(ceil_mode=None, pads=[*before.tolist(), *after.tolist()])
+
+
+def _odd_norm(e: Emitter) -> NewValues | None:
+    if e.attribute("p", 2) % 2 == 0:
+        return None
+    e.mends("TensorRT's GlobalLpPool omits the absolute value")
+    return [e.settled(e.make("GlobalLpPool", e.make("Abs", e.input(0)), **e.node.attributes))]
+
+
+_pool = partial(
+    supported,
+    refusals=[Refusal(_overhang), Refusal(_short_axis)],
+    trust=trust_windows,
+    shape=_pool_shape,
+    work=_pool_work,
+    sweep="pool",
+)
+_global = partial(supported, shape=_global_shape, sweep="global_pool")
+
+OPS = [
+    _pool(
+        "AveragePool", attributes=f"{_POOL} count_include_pad", half=Half.SAFE, inexact=Inexact.SUMS
+    ),
+    _pool("LpPool", attributes=f"{_POOL} p", mends=[rewrites.in_float32, _lp_overhang]),
+    _pool(
+        "MaxPool",
+        attributes=f"{_POOL} storage_order",
+        mends=[rewrites.erratic_nan],
+        half=Half.SAFE,
+        traits=Trait.OPTIONAL_OUTPUTS,
+    ),
+    _global("GlobalAveragePool", half=Half.SAFE, inexact=Inexact.SUMS),
+    _global("GlobalLpPool", attributes="p", mends=[rewrites.in_float32, _odd_norm]),
+    _global("GlobalMaxPool", mends=[rewrites.erratic_nan], half=Half.SAFE),
+    OpSpec("MaxUnpool", trust=_trust_unpool),
+    OpSpec("NhwcMaxPool QLinearAveragePool", MICROSOFT, work=_pool_work),
+]

@@ -1,0 +1,108 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import onnx_ir as ir
+
+from partitioner.engines.request import Inexact
+from partitioner.graph.symbolic import Size, Unknowable
+from partitioner.ops import rewrites, work
+from partitioner.ops.emit import Emitter, NewValues, require
+from partitioner.ops.operands import Operands, Shapes, SizeOperands, broadcast_shapes
+from partitioner.ops.spec import MICROSOFT, Half, OpSpec, Trait, supported
+from partitioner.tensors.kinds import Dims
+
+
+def matmul_shape(x: Operands, right: int = 1) -> Shapes:
+    a, b = x.shape(), x.shape(right)
+    return [[*broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ())]]
+
+
+def matmul_work(x: Operands) -> work.Work:
+    if not (left := x.typical()):
+        return work.per_element(x)
+    inner = left[-2 if x.attribute("transA") and len(left) > 1 else -1]
+    return work.computes(x, 2 * x.result().elements * inner)
+
+
+def _gemm_shape(x: SizeOperands) -> Shapes:
+    return [[x.shape()[x.attribute("transA", 0)], x.shape(1)[1 - x.attribute("transB", 0)]]]
+
+
+def _einsum_shape(x: SizeOperands) -> Shapes:
+    terms, arrow, result = x.attribute("equation").replace(" ", "").partition("->")
+    if not arrow or "." in terms:
+        raise Unknowable
+    sizes: dict[str, list[Size]] = {}
+    for index, term in enumerate(terms.split(",")):
+        for letter, size in zip(term, x.shape(index), strict=True):
+            sizes[letter] = broadcast_shapes(sizes.get(letter, [1]), [size])
+    return [[sizes[letter][0] for letter in result]]
+
+
+def _einsum_work(x: Operands) -> work.Work:
+    terms = x.attribute("equation", "").replace(" ", "").partition("->")[0].split(",")
+    sizes: dict[str, int] = {}
+    for index, term in enumerate(terms):
+        shape, letters = x.typical(index), term.rpartition("...")[2]
+        sizes.update(zip(letters[::-1], shape[::-1], strict=False))
+        sizes["..."] = max(sizes.get("...", 1), math.prod(shape[: len(shape) - len(letters)]))
+    return work.computes(x, len(terms) * math.prod(sizes.values()))
+
+
+def _trust_einsum(node: ir.Node, operands: Sequence[Dims | None], inferred: Dims) -> Dims:
+    """ONNX takes a letter's first size, and ONNX Runtime broadcasts."""
+    return tuple(None if size == 1 else size for size in inferred)
+
+
+def _scaled_gemm(e: Emitter) -> NewValues | None:
+    """Without a factor it is one step, and keeps the speed of float16."""
+    return rewrites.in_float32(e) if e.attribute("alpha", 1.0) != 1 else None
+
+
+def _fused_matmul(e: Emitter) -> NewValues:
+    e.covers("alpha transA transB transBatchA transBatchB", inputs=2)
+    for flag in ("transBatchA", "transBatchB"):
+        require(not e.attribute(flag), f"the rule does not cover {flag}=1")
+    operands = [e.input(0), e.input(1)]
+    for index, flag in enumerate(("transA", "transB")):
+        if e.attribute(flag) and (rank := e.rank(operands[index])) > 1:
+            perm = [*range(rank - 2), rank - 1, rank - 2]
+            operands[index] = e.make("Transpose", operands[index], perm=perm)
+    product, alpha = e.make("MatMul", *operands), e.attribute("alpha", 1.0)
+    return [product if alpha == 1 else e.make("Mul", product, e.number(alpha))]
+
+
+_product = partial(
+    supported, work=matmul_work, inexact=Inexact.SUMS | Inexact.TF32, traits=Trait.ENDS_NAN_SEARCH
+)
+
+OPS = [
+    _product(
+        "MatMul", shape=matmul_shape, half=Half.SAFE | Half.SHRINKS | Half.CARRIES, sweep="matmul"
+    ),
+    _product(
+        "Gemm",
+        attributes="alpha beta transA transB",
+        mends=[_scaled_gemm],
+        shape=_gemm_shape,
+        half=Half.SAFE | Half.SHRINKS,
+        sweep="gemm",
+    ),
+    supported(
+        "Einsum",
+        attributes="equation",
+        trust=_trust_einsum,
+        shape=_einsum_shape,
+        work=_einsum_work,
+        half=Half.SAFE | Half.CARRIES,
+        inexact=Inexact.SUMS | Inexact.TF32,
+        sweep="einsum",
+    ),
+    OpSpec("FusedMatMul", MICROSOFT, lowering=_fused_matmul, work=matmul_work),
+    OpSpec("FusedGemm", MICROSOFT, work=matmul_work),
+]

@@ -1,0 +1,90 @@
+"""Recurrent layers."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from partitioner.engines.request import Inexact
+from partitioner.graph.nodes import attribute, constant, producer
+from partitioner.graph.symbolic import Unknowable
+from partitioner.ops import rewrites, work
+from partitioner.ops.emit import Emitter, NewValues
+from partitioner.ops.operands import Operands, Shapes, SizeOperands
+from partitioner.ops.spec import Half, supported
+
+_SETTINGS = "activation_alpha activation_beta activations clip direction hidden_size"
+_PLAIN_ACTIVATIONS = frozenset({"Relu", "Sigmoid", "Softsign", "Tanh"})
+_SAME_DEFAULTS = frozenset({"Elu", "HardSigmoid", "LeakyRelu"})  # in GRU and LSTM, not in RNN
+
+
+def _recurrent_shape(x: SizeOperands) -> Shapes:
+    if x.attribute("layout"):
+        raise Unknowable
+    (steps, batch, _), (directions, _, hidden) = x.shape(), x.shape(2)
+    return [[steps, directions, batch, hidden], [directions, batch, hidden]]
+
+
+def recurrent_work(x: Operands) -> work.Work:
+    weights = math.prod(x.typical(1)) + math.prod(x.typical(2))
+    return work.computes(x, 2 * math.prod(x.typical()[:2]) * weights)
+
+
+def _activations(e: Emitter) -> None:
+    op, others = e.node.op_type, set(e.attribute("activations", ())) - _PLAIN_ACTIVATIONS
+    given = e.attribute("activation_alpha") or e.attribute("activation_beta")
+    if others and (given or op == "RNN" or others - _SAME_DEFAULTS):
+        e.refuse(f"TensorRT and ONNX Runtime give {min(others)} different parameters")
+    if op == "LSTM" and e.attribute("clip") is not None:
+        e.refuse("TensorRT also clips the cell state, and ONNX Runtime does not")
+
+
+def _empty_sequences(e: Emitter) -> NewValues | None:
+    """A sequence of length 0 ends in a state of zeros."""
+    inputs, lengths = list(e.node.inputs), e.optional(4)
+    states = [index for index in (5, 6) if not _is_zero(e.optional(index))]
+    if lengths is None:
+        may_be_empty = not (e.kind(e.input(0)).dims or [None])[0]
+    else:
+        may_be_empty = lengths.const_value is None or 0 in e.numbers(lengths)
+    if not states or not may_be_empty or e.attribute("layout"):
+        return None
+    e.mends("for a sequence of length 0, TensorRT returns the initial state")
+    counts = e.size(e.input(0), 0) if lengths is None else e.unsqueeze(lengths, 1)
+    runs = e.cast(e.cast(counts, DataType.BOOL), DataType.from_numpy(e.float_type()))
+    for index in states:
+        inputs[index] = e.make("Mul", e.input(index), runs)
+    results = e.amended(inputs)
+    e.settled(results[0])
+    return results
+
+
+def _is_zero(value: ir.Value | None) -> bool:
+    """Whether an initial state is absent, or zeros as exporters write them."""
+    while (step := producer(value, "Expand", "Slice")) is not None:
+        value = step.inputs[0]
+    if (fill := producer(value, "ConstantOfShape")) is not None:
+        return attribute(fill, "value") is None or not attribute(fill, "value").numpy().any()
+    return value is None or ((array := constant(value)) is not None and not array.any())
+
+
+_recurrent = partial(
+    supported,
+    attributes=_SETTINGS,
+    ignored={"layout": 0},
+    mends=[rewrites.erratic_nan, _activations, _empty_sequences],
+    shape=_recurrent_shape,
+    work=recurrent_work,
+    half=Half.SAFE,
+    inexact=Inexact.SUMS | Inexact.TF32 | Inexact.APPROXIMATED | Inexact.RECURRENT,
+    sweep="recurrent",
+)
+
+OPS = [
+    _recurrent("RNN"),
+    _recurrent("GRU", attributes=f"{_SETTINGS} linear_before_reset"),
+    _recurrent("LSTM", ignored={"layout": 0, "input_forget": 0}),
+]

@@ -1,0 +1,159 @@
+"""Operators that work along axes: reductions, Softmax, CumSum and TopK."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+from onnx_ir import DataType
+
+from partitioner.engines.request import Inexact
+from partitioner.graph.symbolic import Size, Unknowable, hi, maximum, minimum
+from partitioner.ops import contents, rewrites
+from partitioner.ops.emit import FLOATS, Emitter, NewValues
+from partitioner.ops.operands import Operands, Shapes, SizeOperands, same_shape
+from partitioner.ops.spec import Half, Refusal, Trait, supported
+from partitioner.tensors.kinds import Kind
+
+_LARGEST_K = 3840
+_WITHOUT_AXES = {"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log"}
+
+
+def _reduced(x: SizeOperands) -> Shapes:
+    shape = x.shape()
+    listed = [x.attribute("axis", 0)] if x.node.op_type.startswith("Arg") else x.numbers(1, "axes")
+    if not listed and x.attribute("noop_with_empty_axes"):
+        return [shape]
+    axes = {axis % len(shape) for axis in listed} or range(len(shape))
+    keep = x.attribute("keepdims", 1)
+    return [
+        [1 if axis in axes else size for axis, size in enumerate(shape) if keep or axis not in axes]
+    ]
+
+
+def _top_k(x: SizeOperands) -> Shapes:
+    shape, axis = x.shape(), x.attribute("axis", -1)
+    shape[axis] = minimum(x.sizes(1, "k")[0], shape[axis])
+    return [shape]
+
+
+def _of_all(function: Callable[[Size, Size], Size]) -> Callable[[SizeOperands, Kind], Any]:
+    """Follows a reduction to one number."""
+
+    def follow(x: SizeOperands, result: Kind) -> Any:
+        rounds = function in (operator.add, operator.mul) and result.dtype in contents.REALS
+        if math.prod(result.static or ()) != 1 or rounds or not x.contents().size:
+            raise Unknowable
+        return reduce(function, x.contents().flat)
+
+    return follow
+
+
+def _axes(e: Emitter) -> list[int]:
+    if (axes := e.optional(1)) is None or e.dims(axes) == (0,):
+        return list(e.attribute("axes", ()))
+    return list(e.numbers(axes))
+
+
+def _without_axes(e: Emitter) -> NewValues | None:
+    """With `noop_with_empty_axes`, only the reduction is skipped, not the steps around it."""
+    x, op = e.input(0), e.node.op_type
+    if not e.attribute("noop_with_empty_axes") or _axes(e):
+        return None
+    if op == "ReduceLogSum" and e.dtype(x) not in FLOATS:
+        return None
+    e.mends("with no axes, TensorRT also skips the steps around the reduction")
+    if op == "ReduceSumSquare":
+        return [e.make("Mul", x, x)]
+    return [e.make(_WITHOUT_AXES.get(op, "Identity"), x)]
+
+
+def _log_sum_exp(e: Emitter) -> NewValues | None:
+    """Classic TensorRT does not subtract the maximum. TensorRT-RTX does, even an infinite one."""
+    if e.dtype(x := e.input(0)) != DataType.FLOAT:
+        return None
+    e.mends("TensorRT's ReduceLogSumExp can overflow")
+    axes, largest = _axes(e), float(np.finfo(np.float32).max)
+    peak = e.clip(e.settled(e.reduce("ReduceMax", x, axes)), -largest, largest)
+    total = e.reduce("ReduceSum", e.make("Exp", e.make("Sub", x, e.settled(peak))), axes)
+    y = e.make("Add", e.make("Log", total), peak)
+    return [y if e.attribute("keepdims", 1) else e.reduce("ReduceSum", y, axes, keepdims=0)]
+
+
+def _log_softmax(e: Emitter) -> NewValues | None:
+    if e.dtype(x := e.input(0)) != DataType.FLOAT:
+        return None
+    e.mends("TensorRT takes the logarithm of a Softmax, which underflows to minus infinity")
+    axis = e.attribute("axis", -1 if e.opset >= 13 else 1)
+    axes = [axis] if e.opset >= 13 else list(range(axis % e.rank(x), e.rank(x)))
+    shifted = e.make("Sub", x, e.settled(e.reduce("ReduceMax", x, axes)))
+    total = e.reduce("ReduceSum", e.make("Exp", shifted), axes)
+    return [e.make("Sub", shifted, e.make("Log", total))]
+
+
+def _unsorted(e: Emitter) -> None:
+    if not e.attribute("sorted", 1):
+        e.refuse("with sorted=0, ONNX Runtime leaves the results in an order of its own")
+
+
+def _k_may_grow(x: Operands) -> str | None:
+    """The builder refuses a constant K that is too large. For any other it adds an assertion."""
+    if not x.given(1) or x.value(1).const_value is not None:
+        return None
+    shape = x.result().shape
+    if shape is None or hi(shape[x.attribute("axis", -1)]) > _LARGEST_K:
+        return f"K can exceed {_LARGEST_K}, past which an engine fails"
+    return None
+
+
+_reduction = partial(
+    supported,
+    attributes="axes keepdims noop_with_empty_axes",
+    shape=_reduced,
+    sized_by=(1,),
+    sweep="reduction",
+)
+_extreme = partial(_reduction, mends=[rewrites.erratic_nan], half=Half.SAFE)
+_in_floats = partial(_reduction, refusals=[rewrites.NO_INTEGERS])
+_along_axis = partial(supported, attributes="axis", shape=same_shape, sweep="along_an_axis")
+
+OPS = [
+    _reduction("ReduceSum", contents=_of_all(operator.add), inexact=Inexact.SUMS),
+    _reduction("ReduceProd", contents=_of_all(operator.mul), half=Half.SWELLS),
+    _reduction("ReduceL1", mends=[_without_axes]),
+    _reduction("ReduceSumSquare", mends=[_without_axes], half=Half.SWELLS),
+    _extreme("ReduceMax", contents=_of_all(maximum)),
+    _extreme("ReduceMin", contents=_of_all(minimum)),
+    _in_floats("ReduceMean", inexact=Inexact.SUMS),
+    _in_floats("ReduceL2", mends=[_without_axes, rewrites.in_float32]),
+    _in_floats("ReduceLogSum", mends=[_without_axes, rewrites.in_float32], inexact=Inexact.SUMS),
+    _in_floats(
+        "ReduceLogSumExp",
+        mends=[rewrites.erratic_nan, _without_axes, rewrites.in_float32, _log_sum_exp],
+        inexact=Inexact.SUMS,
+    ),
+    _reduction(
+        "ArgMax ArgMin",
+        attributes="axis keepdims select_last_index",
+        mends=[rewrites.erratic_nan],
+        sweep="along_an_axis",
+    ),
+    _along_axis("Softmax", half=Half.SHRINKS),
+    _along_axis("LogSoftmax", mends=[rewrites.in_float32, _log_softmax], half=Half.SHRINKS),
+    _along_axis("Hardmax", mends=[rewrites.erratic_nan]),
+    _along_axis("CumSum", attributes="exclusive reverse", inexact=Inexact.SUMS, sweep="cumulative"),
+    supported(
+        "TopK",
+        attributes="axis k largest sorted",
+        refusals=[Refusal(_k_may_grow)],
+        mends=[rewrites.erratic_nan, _unsorted],
+        shape=_top_k,
+        sized_by=(1,),
+        traits=Trait.PROBE_BUILDS,
+        sweep="top_k",
+    ),
+]

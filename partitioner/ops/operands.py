@@ -1,0 +1,104 @@
+"""A node as the rules about its sizes see it. Asking for what is not known raises `Unknowable`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import zip_longest
+from typing import Any, Protocol
+
+import onnx_ir as ir
+
+from partitioner.graph.fact import Contents, Fact
+from partitioner.graph.nodes import attribute, operand
+from partitioner.graph.symbolic import Size, Unknowable, broadcast, opt
+
+Shapes = Sequence[Sequence[Size] | None]  # per output; the last serves any later ones
+
+
+class Knowledge(Protocol):
+    @property
+    def opset(self) -> int: ...
+    def of(self, value: ir.Value) -> Fact: ...
+
+
+class Inquiry(Knowledge, Protocol):
+    """The shape analysis while it runs."""
+
+    def contents(self, value: ir.Value) -> Contents: ...
+    def by_data(self, value: ir.Value, axis: int, most: Size) -> Size: ...
+    def varies_in_rank(self, value: ir.Value) -> None: ...
+
+
+class Operands:
+    def __init__(self, known: Knowledge, node: ir.Node) -> None:
+        self.node, self.opset, self.fact_of = node, known.opset, known.of
+
+    def given(self, index: int) -> bool:
+        return operand(self.node, index) is not None
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return attribute(self.node, name, default)
+
+    def value(self, index: int) -> ir.Value:
+        if (value := operand(self.node, index)) is None:
+            raise Unknowable
+        return value
+
+    def fact(self, index: int) -> Fact:
+        return self.fact_of(self.value(index))
+
+    def result(self) -> Fact:
+        return self.fact_of(self.node.outputs[0])
+
+    def shape(self, index: int = 0) -> list[Size]:
+        if (shape := self.fact(index).shape) is None:
+            raise Unknowable
+        return list(shape)
+
+    def typical(self, index: int = 0) -> list[int]:
+        """The opt shape; empty if it is unknown, or the operand is absent."""
+        shape = self.fact(index).shape if self.given(index) else None
+        return [max(opt(size), 0) for size in shape or ()]
+
+
+class SizeOperands(Operands):
+    """A shape rule may also ask for the contents of small operands."""
+
+    def __init__(self, inquiry: Inquiry, node: ir.Node) -> None:
+        super().__init__(inquiry, node)
+        self._inquiry = inquiry
+
+    def contents(self, index: int = 0) -> Contents:
+        return self._inquiry.contents(self.value(index))
+
+    def sizes(self, index: int, attribute_name: str = "") -> list[Size]:
+        """An operand that older opsets held in an attribute; empty if there is neither."""
+        if self.given(index):
+            return list(self.contents(index).flat)
+        found = self.attribute(attribute_name, ())
+        return [found] if isinstance(found, int) else list(found)
+
+    def numbers(self, index: int, attribute_name: str = "") -> list[int]:
+        """Like `sizes`, for an operand that must be constant."""
+        sizes = self.sizes(index, attribute_name)
+        if not all(isinstance(size, int) for size in sizes):
+            raise Unknowable
+        return sizes
+
+    def by_data(self, axis: int, most: Size) -> Size:
+        """A size of the first output that depends on data, and is at most `most`."""
+        return self._inquiry.by_data(self.node.outputs[0], axis, most)
+
+    def varies_in_rank(self, output: ir.Value) -> None:
+        """Say that no run can tell this output's rank."""
+        self._inquiry.varies_in_rank(output)
+
+
+def same_shape(x: Operands) -> Shapes:
+    return [x.shape()]
+
+
+def broadcast_shapes(*shapes: Sequence[Size]) -> list[Size]:
+    columns = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    return [reduce(broadcast, column) for column in columns][::-1]

@@ -1,0 +1,40 @@
+"""Finds an operator's entry, by its domain and name."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+
+import onnx_ir as ir
+
+from partitioner.errors import InternalError
+from partitioner.ops import families
+from partitioner.ops.spec import OpSpec
+
+
+def _collect() -> dict[tuple[str, str], OpSpec]:
+    found: dict[tuple[str, str], OpSpec] = {}
+    for family in pkgutil.iter_modules(families.__path__, f"{families.__name__}."):
+        for spec in importlib.import_module(family.name).OPS:
+            for name in spec.names.split():
+                if found.setdefault((spec.domain, name), spec) is not spec:
+                    raise InternalError(f"the operator {name} has two entries")
+    return found
+
+
+SPECS = _collect()
+UNLISTED = OpSpec("")
+
+
+def spec_of(node: ir.Node) -> OpSpec:
+    return SPECS.get((node.domain, node.op_type), UNLISTED)
+
+
+def in_tensorrt(op: str) -> bool:
+    """Of a standard operator."""
+    return SPECS.get(("", op), UNLISTED).attributes is not None
+
+
+def is_random(node: ir.Node) -> bool:
+    random = spec_of(node).random
+    return random is not None and random(node)

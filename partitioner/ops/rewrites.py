@@ -1,0 +1,141 @@
+"""The rules that several families share."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from partitioner.graph.extract import anonymous
+from partitioner.graph.nodes import constant
+from partitioner.graph.opsets import same_meaning, schema
+from partitioner.ops.emit import FLOATS, Declined, Emitter, NewValues, require
+from partitioner.ops.operands import Operands
+from partitioner.ops.spec import Refusal
+from partitioner.tensors.kinds import ENGINE_TYPES
+
+INT32_MAX = 2**31 - 1
+
+
+def in_float32(e: Emitter) -> NewValues | None:
+    """For operators that ONNX Runtime computes in float32, rounding once."""
+    halves = [value for value in e.node.inputs if value and e.dtype(value) == DataType.FLOAT16]
+    if not halves:
+        return None
+    e.mends("TensorRT rounds or overflows in the middle of this operator's float16 form")
+    result = e.dtype(e.node.outputs[0])
+    require(result in FLOATS and len(e.node.outputs) == 1, "its result is not one float tensor")
+    inputs = [e.cast(v, DataType.FLOAT) if v and v in halves else v for v in e.node.inputs]
+    y = e.make(e.node.op_type, *inputs, **e.node.attributes)
+    return [y if result == DataType.FLOAT else e.cast(y, DataType.FLOAT16)]
+
+
+def keep_nan(e: Emitter, sources: list[ir.Value | None]) -> NewValues | None:
+    """ONNX Runtime gives NaN for a NaN in `sources`, and an engine may give another operand."""
+    if not e.around.tested or e.dtype(e.input(0)) not in FLOATS:
+        return None
+    e.mends("the model tests for NaN or infinity, and TensorRT would turn NaN into a number here")
+    e.needs_opset(9)
+    y = e.settled(e.make(e.node.op_type, *e.node.inputs, **e.node.attributes))
+    for x in sources:
+        y = e.make("Where", e.make("IsNaN", x), x, y)
+    return [y]
+
+
+def erratic_nan(e: Emitter) -> None:
+    """For operators in which the fate of NaN or infinity depends on its place, or on the type."""
+    reaches_test = any(value.name in e.around.tested for value in e.node.outputs)
+    if reaches_test and e.dtype(e.input(0)) in FLOATS:
+        e.refuse(
+            "the model tests its result for NaN or infinity, which TensorRT treats differently"
+        )
+
+
+def is_wide(e: Emitter, value: ir.Value | None) -> bool:
+    """Whether it may hold a number that int32 cannot."""
+    known = constant(value)
+    narrow = known is not None and ((known >= -INT32_MAX) & (known <= INT32_MAX)).all()
+    return e.dtype(value) == DataType.INT64 and not narrow
+
+
+def clamped(e: Emitter, value: ir.Value, low: int, high: int) -> ir.Value:
+    """Integer Min and Max came only with opset 12."""
+    e.needs_opset(9)
+    value = e.make("Where", e.make("Less", value, e.const(low)), e.const(low), value)
+    return e.make("Where", e.make("Greater", value, e.const(high)), e.const(high), value)
+
+
+def _integers_through_float(x: Operands) -> str | None:
+    if x.fact(0).kind.dtype in (DataType.INT32, DataType.INT64):
+        op = x.node.op_type
+        return f"TensorRT may compute an integer {op} in floating point, and lose digits"
+    return None
+
+
+NO_INTEGERS = Refusal(_integers_through_float)
+
+
+def function_body(e: Emitter) -> NewValues | None:
+    """Expand the operator's own definition, if TensorRT knows every operator in it."""
+    definition = schema(e.node.op_type, "", e.opset)
+    if definition is None or not (
+        definition.has_function or definition.has_context_dependent_function  # type: ignore[attr-defined]
+    ):
+        return None
+    e.covers(" ".join(definition.attributes))
+    for value in (*e.node.inputs, *e.node.outputs):
+        if value is not None and value.name and e.dtype(value) not in ENGINE_TYPES:
+            raise Declined(f"{value.name!r} is {e.kind(value)}, which an engine cannot take")
+    body = _body(e, definition)
+    version = next(entry.version for entry in body.opset_import if not entry.domain)
+    values = dict(zip(body.input, e.node.inputs, strict=False))
+    for step in body.node:
+        op = step.op_type
+        usable = op == "Constant" or (not step.domain and e.around.in_tensorrt(op))
+        flat = not any(found.HasField("g") for found in step.attribute)
+        require(usable and flat, f"its definition needs {op}, which TensorRT lacks")
+        require(same_meaning(op, "", version, e.opset), f"it needs {op} as opset {version} has it")
+        resolved = {found.name: _resolve(e, definition, found) for found in step.attribute}
+        attributes = {name: found for name, found in resolved.items() if found is not None}
+        inputs = [values.get(name) for name in step.input]
+        outputs = e.make_many(op, inputs, attributes, len(step.output))
+        values.update(zip(step.output, outputs, strict=True))
+    results = [values.get(name) for name in body.output[: len(e.node.outputs)]]
+    for old, new in zip(e.node.outputs, results, strict=True):
+        require(new is not None or not old.name, f"its definition does not compute {old.name!r}")
+    return results
+
+
+def _body(e: Emitter, definition: Any) -> onnx.FunctionProto:
+    plain = [v for v in definition.function_opset_versions if v <= e.opset]
+    by_types = [v for v in definition.context_dependent_function_opset_versions if v <= e.opset]
+    data = b""
+    if by_types:
+        proto, types = anonymous(e.around.model, e.node)
+        listed = [types.get(name, onnx.TypeProto()).SerializeToString() for name in proto.input]
+        with contextlib.suppress(RuntimeError, ValueError, onnx.shape_inference.InferenceError):
+            data = definition.get_context_dependent_function_with_opset_version(
+                max(by_types), proto.SerializeToString(), listed
+            )
+    elif plain:
+        data = definition.get_function_with_opset_version(max(plain))
+    body = onnx.FunctionProto.FromString(data)
+    require(body.node, "ONNX does not define this form of it by other operators")
+    return body
+
+
+def _resolve(
+    e: Emitter, definition: onnx.defs.OpSchema, found: onnx.AttributeProto
+) -> ir.Attr | None:
+    if not found.ref_attr_name:
+        return ir.serde.deserialize_attribute(found)
+    given = e.node.attributes.get(found.ref_attr_name)
+    if given is None:
+        default = definition.attributes[found.ref_attr_name].default_value
+        if not default.type:
+            return None
+        given = ir.serde.deserialize_attribute(default)
+    return ir.Attr(found.name, given.type, given.value)

@@ -1,0 +1,131 @@
+"""The entry that holds what we know of an operator.
+
+TensorRT's parser ignores the domain, the opset and any attribute that it does not know, so an entry
+lists what is allowed. That is necessary, not sufficient: the parser is asked too. ONNX Runtime is
+the reference wherever TensorRT or ONNX's own inference says otherwise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from functools import partial
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from partitioner.engines.request import Inexact
+from partitioner.graph.nodes import small_data
+from partitioner.ops.emit import Rule
+from partitioner.ops.operands import Operands, Shapes, SizeOperands
+from partitioner.ops.work import Work, per_element
+from partitioner.tensors.kinds import Dims, Kind
+
+MICROSOFT = "com.microsoft"
+NEWEST_OPSET = 28  # the last that has been swept
+
+
+class Trait(Flag):
+    NONE = 0
+    TAKES_INT8 = auto()  # as quantised data
+    READS_ONLY_SHAPE = auto()
+    NEVER_FOLDED = auto()  # TensorRT recognises quantised weights by these nodes
+    OPTIONAL_OUTPUTS = auto()  # TensorRT refuses all but the first, so unread ones are dropped
+    PROBE_BUILDS = auto()  # it often parses, and then fails to build
+    DYNAMICALLY_QUANTISED = auto()  # on the CPU, it makes `--dequantize` worth advising
+    TESTS_FOR_NAN = auto()
+    COMPARES = auto()  # of a value with itself or with infinity, it is such a test too
+    ENDS_NAN_SEARCH = auto()  # a test behind it says nothing of the values before it
+
+
+class Half(Flag):
+    """How an operator fares in float16, and what it does to the values around it."""
+
+    NONE = 0
+    SAFE = auto()
+    SWELLS = auto()  # its result may lie far outside the range of float16
+    SQUARES = auto()  # it swells when both operands are one value
+    SHRINKS = auto()  # its result is in range again, whatever it read
+    COUNTS = auto()  # a rounding error in its operand changes a whole number
+    CONVERTS = auto()  # it counts unless its result is a float
+    POSITIONAL = auto()  # it turns sizes and positions into others
+    PERIODIC = auto()  # only the low digits of a large angle matter
+    CARRIES = auto()  # its operands are part of any angle that it makes
+    KEEPS_ERRORS = auto()  # where its result must be exact, so must its operands
+    NEEDS_CONSTANTS = auto()  # safe only if its parameters can be folded with its epsilon
+    ARITHMETIC = POSITIONAL | CARRIES | KEEPS_ERRORS
+
+
+class Refusal(NamedTuple):
+    """A form that TensorRT accepts and then computes differently, with no other spelling."""
+
+    finds: Callable[[Operands], str | None]  # the reason, if the node has that form
+    since: Mapping[str, tuple[int, ...]] | None = None  # per flavour, the first release; else all
+
+
+def trust_fully(node: ir.Node, operands: Sequence[Dims | None], inferred: Dims) -> Dims | None:
+    return inferred
+
+
+def trust_if_static(node: ir.Node, operands: Sequence[Dims | None], inferred: Dims) -> Dims | None:
+    """The inference of some rarer operators reads an unknown size as 0, and gives a wrong size."""
+    if any(dims is None or None in dims for dims in operands):
+        return (None,) * len(inferred)
+    return inferred
+
+
+def by_values(node: ir.Node, operand: ir.Value) -> Hashable:
+    return small_data(operand) or b""
+
+
+def by_integers(node: ir.Node, operand: ir.Value) -> Hashable:
+    """Most parsers look only at the shapes of float constants."""
+    assert operand.const_value is not None
+    return "float" if operand.const_value.dtype.is_floating_point() else by_values(node, operand)
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    names: str  # the operators that this entry serves, between spaces
+    domain: str = ""
+
+    # What TensorRT takes.
+    attributes: str | None = None  # those that may be set; None if TensorRT lacks the operator
+    ignored: Mapping[str, object] = field(
+        default_factory=dict
+    )  # others, each at one harmless value
+    also_takes: Callable[[ir.Value, int], bool] | None = None  # a value of a type beyond the usual
+    refusals: Sequence[Refusal] = ()
+    probe_key: Callable[[ir.Node, ir.Value], Hashable] = by_integers  # what it sees of a constant
+
+    # Other spellings. The first rule that applies to a node decides.
+    mends: Sequence[Rule] = ()  # of forms that TensorRT computes wrongly
+    lowering: Rule | None = None  # of forms that it refuses
+    dequantizing: Rule | None = None  # changes the numbers, so only under `--dequantize`
+
+    # Sizes.
+    trust: Callable[[ir.Node, Sequence[Dims | None], Dims], Dims | None] = trust_if_static
+    """How much of a shape that ONNX infers holds in ONNX Runtime too."""
+    shape: Callable[[SizeOperands], Shapes] | None = None
+    sized_by: tuple[int, ...] = ()  # the operands whose contents decide the shape
+    contents: Callable[[SizeOperands, Kind], Any] | None = None  # of a small result
+
+    # Running it.
+    work: Callable[[Operands], Work] = per_element
+    trips: Callable[[ir.Node], int] = lambda node: 1  # how often its bodies count as work
+    regions: Callable[[ir.Node], Sequence[ir.Graph]] = lambda node: ()  # bodies the host can run
+    kernel: Callable[[Operands], dict[str, Any] | None] | None = None  # our kernel's settings
+    random: Callable[[ir.Node], bool] | None = None
+
+    # Numbers.
+    half: Half = Half.NONE
+    half_operands: int | None = None  # those after so many are always float32
+    inexact: Inexact = Inexact.NO
+
+    traits: Trait = Trait.NONE
+    sweep: str = ""  # the recipe in tests/support/sweep that draws its operands
+
+
+supported = partial(OpSpec, attributes="", trust=trust_fully)
+"""An operator that TensorRT takes. The sweep checks both that, and its inferred shapes."""

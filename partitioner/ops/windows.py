@@ -1,0 +1,64 @@
+"""The geometry of a window that slides over the spatial axes, for convolutions and pools."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from partitioner.graph import symbolic
+from partitioner.graph.nodes import attribute
+from partitioner.graph.symbolic import (
+    Size,
+    Unknowable,
+    ceil_divide,
+    floor_divide,
+    lo,
+    maximum,
+    minimum,
+    monotone,
+)
+from partitioner.ops.operands import Operands
+from partitioner.tensors.kinds import Dims
+
+
+def windows(x: Operands, kernel: list[Size]) -> list[tuple[Size, int, Size, int, int]]:
+    """Per spatial axis: the size, the stride, the dilated kernel, and the padding at each end."""
+    count = len(kernel)
+    strides, dilations = (x.attribute(name) or [1] * count for name in ("strides", "dilations"))
+    explicit = x.attribute("auto_pad", "NOTSET") in ("NOTSET", "")
+    pads = (explicit and x.attribute("pads")) or [0] * 2 * count
+    return [
+        (size, strides[i], (kernel[i] - 1) * dilations[i] + 1, pads[i], pads[i + count])
+        for i, size in enumerate(x.shape()[2:])
+    ]
+
+
+def slide(x: Operands, kernel: list[Size], *, pools: bool = False) -> list[Size]:
+    """The number of windows along each spatial axis."""
+    sizes = []
+    for size, stride, extent, before, after in windows(x, kernel):
+        room = size + before + after - extent
+        if x.attribute("auto_pad", "").startswith("SAME"):
+            if pools and max(x.attribute("dilations", [1])) > 1:
+                raise Unknowable
+            sizes.append(ceil_divide(size, stride))
+        elif x.attribute("ceil_mode"):  # a window may not start in the padding
+            sizes.append(minimum(ceil_divide(room, stride) + 1, ceil_divide(size + before, stride)))
+        elif pools and lo(room) < 0:
+            sizes.append(monotone("windows", _short_windows, room, stride))
+        else:
+            sizes.append(maximum(floor_divide(room, stride) + 1, 1))
+    return sizes
+
+
+def _short_windows(room: float, stride: int) -> float:
+    """ONNX Runtime pools an axis shorter than the window too, and divides towards zero."""
+    return max(symbolic.truncate(room / stride) + 1, 0)
+
+
+def trust_windows(node: ir.Node, operands: Sequence[Dims | None], inferred: Dims) -> Dims | None:
+    """ONNX counts the windows in another way when they may overhang."""
+    if attribute(node, "ceil_mode") or attribute(node, "auto_pad", "").startswith("SAME"):
+        return inferred[:2] + (None,) * len(inferred[2:])
+    return inferred

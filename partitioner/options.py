@@ -1,0 +1,161 @@
+"""The options of `plan`, `build` and `rebuild`.
+
+Each is declared once, as a field. Its flag, its keyword, its checks and its part in the cache key
+all follow from the declaration.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from partitioner.errors import OptionError
+from partitioner.paths import PathLike, listed
+
+RANGE_FORM = "NAME=MIN:OPT:MAX"
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    default: Any  # () lets the flag be repeated, and the keyword be one value or a list
+    flags: str  # the first is also a keyword, as in `exclude_op="Neg"`
+    words: str
+    metavar: str | None = None
+    choices: tuple[str, ...] = ()
+    number: type | None = None  # int or float; it must be above 0
+    is_file: bool = False  # the cache key holds the file's contents
+    in_key: bool = True  # False if it cannot change the bundle
+    in_rebuild: bool = False
+
+
+def _option(default: Any, flags: str, words: str, metavar: str | None = None, **more: Any) -> Any:
+    declaration = Declaration(default, flags, words, metavar, **more)
+    return dataclasses.field(default=default, metadata={"declaration": declaration})
+
+
+def _trtexec(end: str) -> Any:
+    words = f"The {end} shapes, as trtexec spells them."
+    return _option(None, f"--{end}-shapes --{end}Shapes", words, "a:1x3,b:1x8")
+
+
+def _how_to_build(*declaration: Any, **more: Any) -> Any:
+    return _option(*declaration, in_key=False, in_rebuild=True, **more)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A field that `BuilderConfig` also has goes into every request, and into the plan."""
+
+    shapes: Mapping[str, Any] | PathLike | None = _option(
+        None, "--shape", "An input's range, as in ids=1x1:2x16:8x256.", RANGE_FORM, is_file=True
+    )
+    min_shapes: str | None = _trtexec("min")
+    opt_shapes: str | None = _trtexec("opt")
+    max_shapes: str | None = _trtexec("max")
+    dims: Mapping[str, Any] | None = _option(
+        None, "--dim", "A named dimension's range, as in batch=1:2:8.", RANGE_FORM
+    )
+    samples: Sequence[Mapping[str, Any] | PathLike] = _option(
+        (), "--sample", "Real inputs, for checks and sizes set by data.", "FEED", is_file=True
+    )
+    strategy: str = _option(
+        "auto",
+        "--strategy",
+        "auto minimises predicted latency; fewest offloads all that it can.",
+        choices=("auto", "fewest", "paddle", "mxnet"),
+    )
+    min_block_size: int = _option(
+        1, "--min-block-size", "Engines of fewer nodes go to the CPU.", "N", number=int
+    )
+    exclude_ops: Sequence[str] = _option((), "--exclude-op", "Keep an operator on the CPU.", "OP")
+    exclude_nodes: Sequence[str] = _option((), "--exclude-node", "Keep nodes on the CPU.", "GLOB")
+    exclude_tensors: Sequence[str] = _option(
+        (), "--exclude-tensor", "Keep a tensor's producer on the CPU.", "TENSOR"
+    )
+    cut_at: Sequence[str] = _option((), "--cut-at", "No block spans this tensor.", "TENSOR")
+    input_only_ops: Sequence[str] = _option(
+        (), "--input-only-op", "This operator may only begin an engine.", "OP"
+    )
+    precision: str = _option(
+        "fp32", "--precision", "fp16 rewrites engines to half precision.", choices=("fp32", "fp16")
+    )
+    dequantize: bool = _option(
+        False, "--dequantize", "Turn dynamically quantised operators back into float."
+    )
+    kernels: bool = _option(
+        False, "--kernels", "Use our CUDA kernels for NonZero, NonMaxSuppression and RoiAlign."
+    )
+    tensorrt: str = _option(
+        "auto",
+        "--tensorrt",
+        "Which TensorRT builds the engines.",
+        choices=("auto", "classic", "rtx"),
+        in_rebuild=True,
+    )
+    tf32: bool = _option(
+        True, "--tf32/--no-tf32", "Let float32 products use TF32, as TensorRT does by default."
+    )
+    device_profile: PathLike | None = _option(
+        None, "--device-profile", "The figures that predict latency.", "FILE", is_file=True
+    )
+    custom_op_libraries: Sequence[PathLike] = _option(
+        (), "--custom-op-library", "Custom operators for ONNX Runtime.", "FILE", is_file=True
+    )
+    plugin_libraries: Sequence[PathLike] = _option(
+        (), "--plugin-library", "Classic TensorRT's plugins.", "FILE", is_file=True, in_rebuild=True
+    )
+    cache_dir: PathLike | None = _how_to_build(
+        None, "--cache-dir", "The cache of engines and verdicts.", "DIR"
+    )
+    no_cache: bool = _how_to_build(False, "--no-cache", "Neither read nor write the cache.")
+    jobs: int | None = _how_to_build(
+        None, "--jobs -j", "Builds at once.  [default: one per core, up to 8]", "N", number=int
+    )
+    build_timeout: float = _how_to_build(
+        1800, "--build-timeout", "The limit for one engine.", "SECONDS", number=float
+    )
+    no_check: bool = _option(
+        False, "--no-check", "Do not compare the engines with their twins.", in_rebuild=True
+    )
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Options:
+        """None stands for an option's default."""
+        found: dict[str, Any] = {}
+        for keyword, value in keywords.items():
+            if (name := KEYWORDS.get(keyword)) is None:
+                hint = f"choose from {', '.join(DECLARED)}"
+                if close := difflib.get_close_matches(keyword, DECLARED, 1):
+                    hint = f"did you mean {close[0]!r}?"
+                raise OptionError(f"there is no option {keyword!r}; {hint}")
+            if name in found:
+                raise OptionError(
+                    f"the option {name!r} is given twice, once as {keyword!r}; keep one"
+                )
+            if value is not None:
+                found[name] = listed(name, value) if DECLARED[name].default == () else value
+        return cls(**found)
+
+    def __post_init__(self) -> None:
+        for name, declared in DECLARED.items():
+            value = getattr(self, name)
+            if declared.choices and value not in declared.choices:
+                raise OptionError(f"{name} is {value!r}; choose from {', '.join(declared.choices)}")
+            if declared.number is None or value is None:
+                continue
+            if not (isinstance(value, (int, declared.number)) and cast(float, value) > 0):
+                raise OptionError(f"{name} is {value!r}; give a number above 0")
+        if not isinstance(self.dims or {}, Mapping):
+            raise OptionError(f"dims is {self.dims!r}; give {{name: (min, opt, max)}}")
+
+
+DECLARED: dict[str, Declaration] = {
+    field.name: field.metadata["declaration"] for field in dataclasses.fields(Options)
+}
+KEYWORDS = {
+    keyword: name
+    for name, declared in DECLARED.items()
+    for keyword in (name, declared.flags.replace("/", " ").split()[0][2:].replace("-", "_"))
+}

@@ -1,0 +1,36 @@
+"""Paths as callers give them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from partitioner.errors import OptionError
+
+PathLike = str | os.PathLike[str]
+
+
+def folder_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise OptionError(f"the folder is given as {path!r}; give its path")
+    return Path(path).expanduser().resolve()
+
+
+def libraries(paths: Sequence[PathLike] | PathLike) -> tuple[str, ...]:
+    """Absolute paths, so that the loader never searches for a library of the same name."""
+    found = [Path(path).expanduser().absolute() for path in listed("libraries", paths)]
+    for path in found:
+        if not path.is_file():
+            raise OptionError(f"the library {path} does not exist; check the path")
+    return tuple(map(str, found))
+
+
+def listed(name: str, value: Any) -> tuple[Any, ...]:
+    if isinstance(value, str | os.PathLike | Mapping):
+        return (value,)
+    try:
+        return tuple(value)
+    except TypeError:
+        raise OptionError(f"{name} is {value!r}; give one value or a list") from None

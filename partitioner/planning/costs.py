@@ -1,0 +1,82 @@
+"""Prices each node and tensor, from its work at the opt shapes and the device profile."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from partitioner.detector.dag import Ints
+from partitioner.detector.latency import Costs
+from partitioner.graph.nodes import bodies
+from partitioner.ops.operands import Operands
+from partitioner.ops.registry import spec_of
+from partitioner.ops.work import Work
+from partitioner.planning.device_profile import DeviceProfile
+from partitioner.planning.fusions import fused_values
+from partitioner.planning.scope import LARGEST, Scope
+from partitioner.shapes.facts import Facts
+
+
+class CostModel:
+    """Each answer is worked out once."""
+
+    def __init__(self, facts: Facts, profile: DeviceProfile) -> None:
+        self._facts, self.profile = facts, profile
+        self._work: dict[ir.Node, Work] = {}
+        self._priced: dict[ir.Graph, tuple[Scope, Costs]] = {}
+
+    def work(self, node: ir.Node) -> Work:
+        """Both branches of an If count, and a Loop's body once per known trip."""
+        if node not in self._work:
+            spec = spec_of(node)
+            if inner := bodies(node):
+                parts, trips = (
+                    [self.work(step) for body in inner for step in body],
+                    spec.trips(node),
+                )
+                flops, traffic = sum(p.flops for p in parts), sum(p.traffic for p in parts)
+                self._work[node] = Work(trips * flops, trips * traffic)
+            else:
+                self._work[node] = spec.work(Operands(self._facts, node))
+        return self._work[node]
+
+    def priced(self, graph: ir.Graph) -> tuple[Scope, Costs]:
+        if graph not in self._priced:
+            scope = Scope(graph, self._facts)
+            self._priced[graph] = scope, self._price(scope)
+        return self._priced[graph]
+
+    def _price(self, scope: Scope) -> Costs:
+        """A rate in G per second is also a rate per nanosecond."""
+        dag, rates, nbytes = scope.dag, self.profile, scope.dag.nbytes
+        flops, traffic = np.array([self.work(node) for node in scope.nodes], float).reshape(-1, 2).T
+        fused = np.zeros(len(nbytes), bool)
+        fused[[scope.number[value] for value in fused_values(scope.nodes)]] = True
+
+        # A fused value never reaches memory, unless a cut exposes it.
+        reads = fused[dag.tensor]
+        saved = np.bincount(dag.producer[fused], nbytes[fused], len(flops))
+        saved += np.bincount(dag.reader[reads], nbytes[dag.tensor[reads]], len(flops))
+        traffic = np.maximum(traffic - saved, 0)
+        launched = traffic > 0
+        launched[dag.producer[fused]] = False
+
+        cpu = np.maximum(flops / rates.cpu_gflops, traffic / rates.cpu_gbytes_per_s)
+        gpu = np.maximum(flops / rates.gpu_gflops, traffic / rates.gpu_gbytes_per_s)
+        cpu += 1e3 * rates.cpu_node_us
+        gpu += 1e3 * rates.gpu_node_us * launched
+        engine = 1e3 * (rates.launch_us + rates.sync_us)
+        stored = 1e3 * rates.cpu_node_us + 2 * nbytes / rates.gpu_gbytes_per_s
+        unfused = engine + 4 * nbytes / rates.cpu_gbytes_per_s
+        return Costs(
+            cpu=_whole(np.where(scope.constant, 0, cpu)),
+            gpu=_whole(np.where(scope.constant | scope.arithmetic, 0, gpu)),
+            copy=_whole(1e3 * rates.copy_us + nbytes / rates.copy_gbytes_per_s),
+            leave=_whole(stored + unfused * fused),
+            engine=int(engine),
+            cpu_block=int(1e3 * rates.cpu_block_us),
+        )
+
+
+def _whole(nanoseconds: np.ndarray) -> Ints:
+    return np.asarray(np.minimum(nanoseconds, LARGEST), np.int64)

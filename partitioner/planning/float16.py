@@ -1,0 +1,106 @@
+"""Chooses the nodes that are safe in float16. `ops.spec.Half` says how each operator fares."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from partitioner.graph.nodes import constant, walk, written
+from partitioner.ops.emit import FLOATS
+from partitioner.ops.registry import spec_of
+from partitioner.ops.spec import Half
+from partitioner.shapes.facts import Facts
+
+_LARGEST, _SMALLEST = 65504.0, 2.0**-14
+_MARGIN = 2  # other inputs will go further than the samples did
+_INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
+
+
+def floats(values: Iterable[ir.Value | None], facts: Facts) -> list[ir.Value]:
+    return [v for v in filter(None, values) if facts.of(v).kind.dtype == ir.DataType.FLOAT]
+
+
+def computes_floats(node: ir.Node, facts: Facts) -> bool:
+    return bool(floats([*node.inputs, *node.outputs], facts))
+
+
+def float32_reasons(facts: Facts) -> dict[ir.Node, str]:
+    """Why each node must keep to float32. Other nodes that compute in it may be halved."""
+    nodes, reasons = list(walk(facts.model.graph)), {}
+    exact, angles = _sensitive_values(nodes, facts)
+    wide: set[ir.Value] = set()  # may be far out of range, whatever the samples showed
+    counted: set[ir.Value] = set()  # computed from integers and constants alone
+    for node in nodes:
+        spec, half = spec_of(node), spec_of(node).half
+        inputs, outputs = (
+            floats(node.inputs[: spec.half_operands], facts),
+            floats(written(node), facts),
+        )
+        if not inputs and not outputs:
+            continue
+        variable = [value for value in inputs if value.const_value is None]
+        positional = Half.POSITIONAL in half and bool(variable) and counted.issuperset(variable)
+        source = node.inputs[0] if Half.CONVERTS in half else None
+        if positional or (source is not None and facts.of(source).kind.dtype in _INTEGERS):
+            counted.update(outputs)
+        squares = Half.SQUARES in half and node.inputs[0] is node.inputs[1]
+        extreme = next(filter(_is_extreme_constant, inputs), None)
+        reads_wide = not wide.isdisjoint(inputs)
+        if squares or Half.SWELLS in half or ((reads_wide or extreme) and Half.SHRINKS not in half):
+            wide.update(outputs)
+
+        if Half.SAFE not in half or squares:
+            reasons[node] = f"{'a square' if squares else node.op_type} is sensitive to precision"
+        elif extreme is not None:
+            reasons[node] = f"the constant {extreme.name!r} lies outside the range of float16"
+        elif words := _sampled_extreme([*inputs, *outputs], facts):
+            reasons[node] = words
+        elif not angles.isdisjoint(outputs):
+            reasons[node] = "its result is part of an angle"
+        elif Half.NEEDS_CONSTANTS in half and any(v.const_value is None for v in inputs[1:]):
+            reasons[node] = "TensorRT would round its epsilon to float16"
+        elif positional:
+            reasons[node] = "it computes with sizes or positions, which float16 would round"
+        elif reads_wide:
+            reasons[node] = "it reads a value that can lie outside the range of float16"
+        elif not exact.isdisjoint(outputs) and (
+            Half.KEEPS_ERRORS in half or Half.SHRINKS not in half
+        ):
+            reasons[node] = "its result is rounded to a whole number or a size"
+    return reasons
+
+
+def _sensitive_values(
+    nodes: Sequence[ir.Node], facts: Facts
+) -> tuple[set[ir.Value], set[ir.Value]]:
+    """Those that end up as whole numbers or sizes, and those that end up as angles."""
+    exact, angles = set(facts.sizing), set[ir.Value]()
+    for node in reversed(nodes):
+        half, result = spec_of(node).half, node.outputs[0]
+        if Half.PERIODIC in half or (Half.CARRIES in half and result in angles):
+            angles.update(filter(None, node.inputs))
+        truncates = Half.CONVERTS in half and facts.of(result).kind.dtype not in FLOATS
+        if truncates or Half.COUNTS in half or (Half.KEEPS_ERRORS in half and result in exact):
+            exact.update(filter(None, node.inputs))
+    return exact, angles
+
+
+def _sampled_extreme(values: Sequence[ir.Value], facts: Facts) -> str | None:
+    peaks = {value.name: facts.peaks.get(value, 0) for value in values}
+    for name, peak in peaks.items():
+        if not peak * _MARGIN <= _LARGEST:  # NaN counts too
+            return f"{name!r} reached {peak:.3g} on the samples"
+    for name, peak in peaks.items():
+        if 0 < peak < _SMALLEST * _MARGIN:
+            return f"{name!r} never rose above {peak:.3g} on the samples"
+    return None
+
+
+def _is_extreme_constant(value: ir.Value) -> bool:
+    array = constant(value)
+    if array is None or not array.size:
+        return False
+    peak = max(float(array.max()), -float(array.min()))
+    return bool(np.isfinite(peak)) and (peak > _LARGEST or 0 < peak < _SMALLEST)

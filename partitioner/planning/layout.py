@@ -1,0 +1,71 @@
+"""The result of placing: groups of nodes, each with the backend that will run it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from partitioner.backends import Backend
+from partitioner.planning.support import Overrides
+from partitioner.reasons import Rejection
+
+
+class Region(NamedTuple):
+    """A body that the host decides to run."""
+
+    groups: Sequence[Group]
+    results: Sequence[ir.Value]  # one per output of the group that holds it
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """It becomes one block of the plan."""
+
+    backend: Backend
+    nodes: Sequence[ir.Node]  # in an order in which they can run, copies included
+    copied: Set[ir.Node] = frozenset()  # repeated here; their home is another group
+    inputs: Sequence[ir.Value] = ()
+    outputs: Sequence[ir.Value] = ()
+    regions: Sequence[Region] = ()
+    halved: Set[ir.Node] = frozenset()  # these compute in float16
+    kernel: dict[str, Any] | None = None
+
+    @property
+    def own_nodes(self) -> list[ir.Node]:
+        return [node for node in self.nodes if node not in self.copied]
+
+    @property
+    def deciding(self) -> list[ir.Value]:
+        """The inputs that the host reads in order to run it."""
+        return list(filter(None, self.nodes[0].inputs[:1])) if self.backend.has_regions else []
+
+
+def all_groups(groups: Iterable[Group]) -> Iterator[Group]:
+    """The groups, each followed by those in its regions."""
+    for group in groups:
+        yield group
+        for region in group.regions:
+            yield from all_groups(region.groups)
+
+
+@dataclass(frozen=True)
+class Layout:
+    groups: Sequence[Group]
+    overrides: Overrides  # with which it was placed
+    fallbacks: Mapping[ir.Node, Rejection]
+    witnesses: Sequence[ir.Node]  # one per engine that any plan needs
+    predicted_ns: int
+    cpu_ns: int  # predicted with nothing offloaded
+
+    @cached_property
+    def ids(self) -> dict[Group, str]:
+        """Of every group, at any depth."""
+        return {group: f"b{index}" for index, group in enumerate(all_groups(self.groups))}
+
+    @property
+    def engines(self) -> list[Group]:
+        return [group for group in self.ids if group.backend.has_engine]

@@ -1,0 +1,186 @@
+"""Gives each node a backend and a group, at the top level and in each region."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from partitioner.backends import HOST_CONTROL, KERNEL, ONNX_RUNTIME, TENSORRT
+from partitioner.detector import strategies
+from partitioner.detector.dag import Grouping, Mask
+from partitioner.detector.latency import Costs, predict, trades
+from partitioner.detector.stages import lower_bound, split
+from partitioner.graph.nodes import bodies
+from partitioner.ops.registry import spec_of
+from partitioner.options import Options
+from partitioner.planning.costs import CostModel
+from partitioner.planning.edges import audit, wire, with_copies
+from partitioner.planning.float16 import computes_floats
+from partitioner.planning.layout import Group, Layout, Region
+from partitioner.planning.scope import Scope
+from partitioner.planning.support import Overrides, Support
+from partitioner.reasons import Reason, Rejection
+
+_CONSTANT = Rejection(Reason.CONSTANT, "it reads only constants, and the host needs its result")
+_ARITHMETIC = Rejection(Reason.UNPROFITABLE, "it is shape arithmetic that only CPU nodes read")
+
+Rejections = dict[ir.Node, Rejection]
+
+
+def place(support: Support, costs: CostModel, options: Options, overrides: Overrides) -> Layout:
+    graph = support.facts.model.graph
+    return _Placer(support, costs, options, overrides).layout(graph, graph.inputs)
+
+
+@dataclass(frozen=True)
+class _Placer:
+    support: Support
+    costs: CostModel
+    options: Options
+    overrides: Overrides
+
+    def layout(self, graph: ir.Graph, outer: Sequence[ir.Value]) -> Layout:
+        """`outer` are the values that exist before the graph runs."""
+        options, facts = self.options, self.support.facts
+        scope, whole = self.costs.priced(graph)
+        rejections = self._rejections(scope)
+        movable = [node for node, own in rejections.items() if own.reason != Reason.EXCLUDED]
+        kernels = {n for n in movable if options.kernels and self.support.kernel(n) is not None}
+        opened = {node: inner for node in movable if (inner := self._opened(node))}
+        costs = replace(whole, cpu=whole.cpu.copy(), resident=_mask(scope, kernels))
+        for index in np.flatnonzero(_mask(scope, opened)):
+            costs.cpu[index] = sum(inner.predicted_ns for inner in opened[scope.nodes[index]])
+
+        marked = ~_mask(scope, rejections)
+        grouping = strategies.group(
+            scope.dag, marked, options.strategy, costs, options.min_block_size
+        )
+        rejections |= self._declined(scope, costs, marked, grouping.offloaded)
+        groups = self._groups(scope, grouping, kernels, opened)
+        groups = [
+            self._finished(group, opened) for group in wire(groups, scope.outputs, facts.model)
+        ]
+        if not self.overrides.supposed:
+            audit(groups, graph, outer, facts)
+
+        fallbacks: Rejections = {}
+        witnesses = [scope.nodes[index] for index in lower_bound(scope.dag, grouping.offloaded)]
+        for group in groups:
+            if not group.backend.on_gpu:
+                fallbacks |= {node: rejections.get(node, _ARITHMETIC) for node in group.own_nodes}
+            for region in opened.get(group.nodes[0], ()):
+                fallbacks |= region.fallbacks
+                witnesses += region.witnesses
+        predicted, on_cpu = (
+            predict(scope.dag, grouping, costs),
+            int(whole.cpu.sum()) + whole.cpu_block,
+        )
+        return Layout(groups, self.overrides, fallbacks, witnesses, predicted, on_cpu)
+
+    def _rejections(self, scope: Scope) -> Rejections:
+        nodes, overrides = scope.nodes, self.overrides
+        found = {
+            node: own
+            for node in nodes
+            if node not in overrides.supposed and (own := self.support.rejection(node, overrides))
+        }
+        # An engine that computed a constant for the host would copy it back on every call.
+        edges, constant = scope.dag.edges, scope.constant
+        for_host = set(scope.dag.producer[scope.dag.is_output].tolist())
+        chosen = np.flatnonzero(constant[edges.source])[::-1]
+        for source, target in zip(
+            edges.source[chosen].tolist(), edges.target[chosen].tolist(), strict=True
+        ):
+            if nodes[target] in found or (constant[target] and target in for_host):
+                for_host.add(source)
+        return {
+            nodes[i]: _CONSTANT for i in np.flatnonzero(constant).tolist() if i in for_host
+        } | found
+
+    def _opened(self, node: ir.Node) -> list[Layout]:
+        """The layouts of the node's regions, if any of them uses the GPU."""
+        model = self.support.facts.model
+        inner = [self.layout(body, model.inputs_of([node])) for body in spec_of(node).regions(node)]
+        return inner if any(group.backend.on_gpu for own in inner for group in own.ids) else []
+
+    def _declined(self, scope: Scope, costs: Costs, marked: Mask, offloaded: Mask) -> Rejections:
+        """A reason for each supported node that the strategy has left on the CPU."""
+        if not (declined := marked & ~offloaded).any():
+            return {}
+        options, found = self.options, {}
+        least = max(options.min_block_size, 2 if options.strategy == "mxnet" else 1)
+        for index, trade in trades(scope.dag, offloaded, declined, costs).items():
+            if options.strategy != "auto" or (trade.nodes < least and trade.saving > trade.price):
+                words = f"its engine would have fewer than {least} nodes"
+                found[scope.nodes[index]] = Rejection(Reason.SMALL_BLOCK, words)
+                continue
+            subject = "it" if trade.nodes == 1 else f"its group of {trade.nodes} nodes"
+            more = "" if trade.price >= trade.saving else ", and would split other blocks"
+            found[scope.nodes[index]] = Rejection(
+                Reason.UNPROFITABLE,
+                f"on the GPU {subject} would save a predicted {trade.saving / 1e3:.1f} us of "
+                f"compute, and add {trade.price / 1e3:.1f} us of copies and launches{more}",
+            )
+        return found
+
+    def _groups(
+        self,
+        scope: Scope,
+        grouping: Grouping,
+        kernels: Container[ir.Node],
+        opened: Container[ir.Node],
+    ) -> list[Group]:
+        """A kernel, and a node with regions, each get a group to themselves."""
+        if (alone := _mask(scope, kernels) | _mask(scope, opened)).any():
+            grouping = split(scope.dag, grouping, alone)
+        members: list[list[ir.Node]] = [[] for _ in grouping.is_engine]
+        for node, number in zip(scope.nodes, grouping.block.tolist(), strict=True):
+            members[number].append(node)
+        model, position = self.support.facts.model, {node: i for i, node in enumerate(scope.nodes)}
+        repeatable, groups = self._repeatable(scope), []
+        repeatable_in_engines = set(filter(self._may_join_any_engine, repeatable))
+        for nodes, is_engine in zip(members, grouping.is_engine.tolist(), strict=True):
+            if alone[position[nodes[0]]]:
+                groups += [Group(KERNEL if n in kernels else HOST_CONTROL, [n]) for n in nodes]
+            else:
+                group = Group(TENSORRT if is_engine else ONNX_RUNTIME, nodes)
+                cheap = repeatable_in_engines if is_engine else repeatable
+                groups.append(with_copies(group, model, cheap, position.__getitem__))
+        return groups
+
+    def _repeatable(self, scope: Scope) -> set[ir.Node]:
+        """Constants, and under `auto` shape arithmetic, cost less to repeat than to pass on."""
+        cheap = scope.constant | (scope.arithmetic & (self.options.strategy == "auto"))
+        cuts = self.support.facts.model.selection.cuts
+        return {
+            node
+            for node in (scope.nodes[index] for index in np.flatnonzero(cheap))
+            if not (spec_of(node).random or node.domain or bodies(node))
+            and cuts.isdisjoint(value.name for value in node.outputs)
+        }
+
+    def _may_join_any_engine(self, node: ir.Node) -> bool:
+        starts = self.support.facts.model.selection.starts_block(node)
+        return not starts and self.support.rejection(node, self.overrides) is None
+
+    def _finished(self, group: Group, opened: Mapping[ir.Node, Sequence[Layout]]) -> Group:
+        """With what its backend needs beside the nodes."""
+        first, support = group.nodes[0], self.support
+        if group.backend.has_kernel:
+            return replace(group, kernel=support.kernel(first))
+        if group.backend.has_regions:
+            places = [first.outputs.index(value) for value in group.outputs]
+            pairs = zip(opened[first], spec_of(first).regions(first), strict=True)
+            regions = [Region(own.groups, [body.outputs[i] for i in places]) for own, body in pairs]
+            return replace(group, regions=regions)
+        if group.backend.has_engine and self.options.precision == "fp16":
+            free = set(group.nodes) - support.float32.keys() - self.overrides.float32.keys()
+            return replace(group, halved={n for n in free if computes_floats(n, support.facts)})
+        return group
+
+
+def _mask(scope: Scope, chosen: Container[ir.Node]) -> Mask:
+    return np.array([node in chosen for node in scope.nodes], bool)

@@ -1,0 +1,123 @@
+"""Our own reasons to keep a node from TensorRT, checked before its parser is asked.
+
+These hold for every operator. Those of one operator are in its entry, under `refusals`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from partitioner.engines.flavour import Toolchain
+from partitioner.graph.nodes import written
+from partitioner.graph.opsets import schema
+from partitioner.graph.symbolic import hi
+from partitioner.ops.operands import Operands
+from partitioner.ops.registry import is_random, spec_of
+from partitioner.ops.spec import NEWEST_OPSET, Refusal, Trait
+from partitioner.reasons import Reason, Rejection
+from partitioner.shapes.facts import Facts
+from partitioner.tensors.kinds import ENGINE_TYPES, element_name
+
+_MAX_RANK = 8
+
+
+@dataclass(frozen=True)
+class Rules:
+    facts: Facts
+    toolchain: Toolchain
+    has_plugins: bool  # then the parser may know foreign operators
+
+    def rejection(self, node: ir.Node, *, shapes_known: bool) -> Rejection | None:
+        """Shapes are not followed inside a Loop or Scan; there only the builder can judge them."""
+        for reason, words in self._problems(node, shapes_known):
+            if words:
+                return Rejection(reason, words)
+        return None
+
+    def value_problem(self, node: ir.Node, value: ir.Value) -> str | None:
+        return self._type(node, value) or self._rank(value) or self._range(value)
+
+    def _problems(self, node: ir.Node, shapes_known: bool) -> Iterator[tuple[Reason, str | None]]:
+        """Each check may assume that those before it have found nothing."""
+        model, spec = self.facts.model, spec_of(node)
+        values = [*filter(None, node.inputs), *written(node)]
+        yield Reason.DOMAIN, self._domain(node)
+        if is_random(node):
+            yield (
+                Reason.RANDOM,
+                "an engine cannot reproduce ONNX Runtime's seeding of random numbers",
+            )
+        if not node.domain and spec.attributes is None:
+            yield Reason.OPERATOR, f"TensorRT has no {node.op_type} operator"
+        if self.facts.opset > NEWEST_OPSET:
+            words = f"opset {self.facts.opset} is newer than {NEWEST_OPSET}"
+            yield Reason.MISTRANSLATED, f"{words}, the last one checked against TensorRT"
+        for name, found in () if node.domain else node.attributes.items():
+            allowed = name in (spec.attributes or "").split()
+            if not allowed and spec.ignored.get(name, ()) != found.value:
+                yield Reason.MISTRANSLATED, f"TensorRT would ignore {name}={found.value!r}"
+        yield from ((Reason.TYPE, self._type(node, value)) for value in values)
+        if shapes_known:
+            yield from ((Reason.RANK, self._rank(value)) for value in values)
+            yield from ((Reason.RANGE, self._range(value)) for value in values)
+            yield Reason.RANK, self._branch_ranks(node)
+        if decline := model.declines.get(node):
+            yield Reason.MISTRANSLATED, decline.fault
+        for refusal in filter(self._affects_this_release, spec.refusals):
+            yield Reason.MISTRANSLATED, refusal.finds(Operands(self.facts, node))
+
+    def _domain(self, node: ir.Node) -> str | None:
+        if self.facts.model.is_standard(node):
+            return None
+        if node.op_identifier() in self.facts.model.functions:
+            return "it calls a local function that could not be inlined"
+        if self.has_plugins and schema(node.op_type, "", NEWEST_OPSET) is None:
+            return None
+        name = f"{node.domain}::{node.op_type}"
+        return f"{name} is not a standard operator, and no rule lowers this form of it"
+
+    def _type(self, node: ir.Node, value: ir.Value) -> str | None:
+        kind, spec = self.facts.of(value).kind, spec_of(node)
+        if not kind.known:
+            return f"the type of {value.name!r} is unknown"
+        if kind.dtype == ir.DataType.DOUBLE:
+            return f"{value.name!r} is float64, which TensorRT would compute as float32"
+        if kind.dtype == ir.DataType.INT8 and Trait.TAKES_INT8 not in spec.traits:
+            return f"{value.name!r} is int8, which TensorRT takes only as quantised data"
+        if kind.dtype in ENGINE_TYPES or (spec.also_takes and spec.also_takes(value, kind.dtype)):
+            return None
+        name = element_name(kind.dtype) if kind.dtype else kind
+        return f"{value.name!r} is {name}, which an engine cannot take here"
+
+    def _rank(self, value: ir.Value) -> str | None:
+        if (shape := self.facts.of(value).shape) is None:
+            words = f"the rank of {value.name!r} is unknown or varies"
+            return f"{words}, and TensorRT would read it as a scalar"
+        if len(shape) > _MAX_RANK:
+            return f"{value.name!r} has rank {len(shape)}, and TensorRT takes at most {_MAX_RANK}"
+        return None
+
+    def _range(self, value: ir.Value) -> str | None:
+        if any(hi(size) > 2**31 - 1 for size in self.facts.of(value).shape or ()):
+            return (
+                f"no bound is known for the size of {value.name!r}; give real inputs with --sample"
+            )
+        return None
+
+    def _branch_ranks(self, node: ir.Node) -> str | None:
+        for results in zip(*(body.outputs for body in spec_of(node).regions(node)), strict=True):
+            shapes = [self.facts.of(value).shape for value in results]
+            if None in shapes or len({len(shape or ()) for shape in shapes}) > 1:
+                return "its branches do not return the same ranks"
+        return None
+
+    def _affects_this_release(self, refusal: Refusal) -> bool:
+        if refusal.since is None:
+            return True
+        first = refusal.since.get(self.toolchain.flavour)
+        version = tuple(map(int, re.findall(r"\d+", self.toolchain.version)))
+        return first is not None and version >= first

@@ -1,0 +1,58 @@
+"""Writes some nodes of the model as ONNX, and as a request to TensorRT."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from partitioner.engines.assemble import NamedRequest, assemble_request
+from partitioner.engines.request import BuilderConfig, builder_fields
+from partitioner.graph.extract import extract
+from partitioner.graph.symbolic import data_sources, is_sampled, opt
+from partitioner.graph.weights import WeightStore
+from partitioner.options import Options
+from partitioner.planning.halving import Halver
+from partitioner.planning.layout import Group
+from partitioner.shapes.facts import Facts
+
+
+class OnnxWriter:
+    """For one thread at a time."""
+
+    def __init__(self, facts: Facts, options: Options, store: WeightStore) -> None:
+        self.facts, self.store, self._halver = facts, store, Halver(facts)
+        self.config = BuilderConfig(
+            **builder_fields(options), strict_nans=facts.model.tests_for_nan
+        )
+
+    def as_onnx(
+        self, nodes: Iterable[ir.Node], inputs: Iterable[ir.Value], outputs: Iterable[ir.Value]
+    ) -> onnx.ModelProto:
+        """Its edges declare only what holds for every feed, so it also runs out of range."""
+        ins, outs = ({v: self.facts.of(v).kind for v in values} for values in (inputs, outputs))
+        return extract(self.facts.model, nodes, ins, outs, self.store.write)
+
+    def model_of(self, group: Group) -> tuple[onnx.ModelProto, Sequence[ir.Node]]:
+        """The group's model or twin, and the group's node behind each node of that."""
+        owners = self._halver.halve(group)
+        return self.as_onnx(owners, group.inputs, group.outputs), list(owners.values())
+
+    def request(
+        self,
+        twin: onnx.ModelProto,
+        inputs: Sequence[ir.Value],
+        outputs: Sequence[ir.Value],
+        *,
+        build: bool = True,
+    ) -> NamedRequest:
+        shapes, values = self.facts.shape_ranges(inputs), self.facts.value_ranges(inputs)
+        expected = [self._certain_shape(value) for value in outputs]
+        return assemble_request(twin, self.config, shapes, values, expected, build=build)
+
+    def _certain_shape(self, value: ir.Value) -> list[int | None]:
+        return [
+            None if data_sources([size]) or is_sampled([size]) else max(opt(size), 0)
+            for size in self.facts.of(value).shape or ()
+        ]

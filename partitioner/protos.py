@@ -1,0 +1,65 @@
+"""Walks over everything nested in a serialised model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+WEIGHTS = "weights"  # the folder, beside our models, that holds their large constants
+
+
+def nodes_under(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those in their bodies."""
+    pending = [nodes]
+    while pending:
+        for node in pending.pop():
+            yield node
+            pending.extend(body.node for body in _bodies(node))
+
+
+def nodes_in(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    for nodes in (model.graph.node, *(function.node for function in model.functions)):
+        yield from nodes_under(nodes)
+
+
+def graphs_in(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
+    yield model.graph
+    for node in nodes_in(model):
+        yield from _bodies(node)
+
+
+def tensors_in(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    sparse: list[onnx.SparseTensorProto] = []
+    for graph in graphs_in(model):
+        yield from graph.initializer
+        sparse += graph.sparse_initializer
+    attributes = [attribute for node in nodes_in(model) for attribute in node.attribute]
+    attributes += [
+        attribute for function in model.functions for attribute in function.attribute_proto
+    ]
+    for attribute in attributes:
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("sparse_tensor"):
+            sparse.append(attribute.sparse_tensor)
+        yield from attribute.tensors
+        sparse += attribute.sparse_tensors
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)
+
+
+def external_locations(model: onnx.ModelProto) -> list[str]:
+    return [
+        entry.value
+        for tensor in tensors_in(model)
+        for entry in tensor.external_data
+        if entry.key == "location"
+    ]
+
+
+def _bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs

@@ -1,0 +1,34 @@
+"""Runs a block on one of our own CUDA kernels."""
+
+from __future__ import annotations
+
+from partitioner.bundle.format import Block
+from partitioner.kernels.operators import NotCovered, make_operator
+from partitioner.runtime.executors.gpu_block import BlockOp
+from partitioner.runtime.record import Record
+from partitioner.runtime.timeline import Timeline
+
+
+def schedule(line: Timeline, block: Block) -> None:
+    line.add_gpu_block(KernelOp(line, block), block)
+
+
+class KernelOp(BlockOp):
+    def __init__(self, line: Timeline, block: Block) -> None:
+        super().__init__(line, block)
+        kernels = line.gpu.code.kernels
+        assert kernels is not None
+        self._operator = make_operator(block.ops[0], block.kernel or {}, kernels, self.memory)
+        self._ran, self.may_capture = False, not self._operator.waits
+
+    def run(self, record: Record) -> None:
+        (output,) = self._outputs
+        self._ran = False
+        try:
+            output.shape = self._operator.enqueue(self._inputs, output.buffer)
+            self._ran = True
+        except NotCovered as refusal:
+            self._decline(record, str(refusal))
+
+    def can_capture(self) -> bool:
+        return self._ran

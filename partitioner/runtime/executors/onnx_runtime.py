@@ -1,0 +1,110 @@
+"""Runs a CPU block, or the twin of a GPU block, on ONNX Runtime."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from partitioner.backends import ONNX_RUNTIME
+from partitioner.bundle.format import Block
+from partitioner.engines.onnx_runtime import Binding, OrtError, OrtModel
+from partitioner.runtime.failures import Detour
+from partitioner.runtime.host_models import Runnable, feed_error
+from partitioner.runtime.record import Record, Span
+from partitioner.runtime.slots import Slot
+from partitioner.runtime.timeline import Timeline
+
+_REMEMBERED_SHAPES = 64
+
+
+def schedule(line: Timeline, block: Block) -> None:
+    line.need_on_host(block.inputs)
+    model, (inputs, outputs) = line.models(block), line.edges(block)
+    uploaded = [slot for slot in outputs if slot.name in line.at.gpu_reads]
+    numeric = all(slot.is_numeric for slot in (*inputs, *outputs))
+    step = OrtStep(block, model, inputs, outputs)
+    if uploaded and numeric and isinstance(model, OrtModel) and not model.opaque:
+        step = PinnedOrtStep(block, model, inputs, outputs, uploaded)
+    line.expiry.update(dict.fromkeys(inputs, step.expired))
+    if block.id in line.failed:
+        line.add_host_step(Detour(block, line.gpu.code.failures, line.warner))
+    line.add_host_step(step)
+
+
+class OrtStep:
+    def __init__(
+        self, block: Block, model: Runnable, inputs: list[Slot], outputs: list[Slot]
+    ) -> None:
+        self._block, self._model, self._inputs, self._outputs = block, model, inputs, outputs
+        self.expired: list[Slot] = []  # nothing later reads these
+
+    def run(self, record: Record) -> None:
+        try:
+            results = self._model.run({slot.name: slot.host for slot in self._inputs})
+        except OrtError as error:
+            raise feed_error(self._block, error) from error
+        for slot, value in zip(self._outputs, results):  # noqa: B905 (strict costs time here)
+            slot.host = value
+        for slot in self.expired:
+            slot.host = None
+
+    def trace(self, record: Record, spans: list[Span]) -> None:
+        start = time.perf_counter()
+        self.run(record)
+        spans.append(Span(ONNX_RUNTIME.device, self._block.id, start, time.perf_counter()))
+
+
+class PinnedOrtStep(OrtStep):
+    """Writes the outputs that the GPU will read straight into pinned memory.
+
+    That needs their shapes beforehand, so it starts once a set of input shapes has been seen, and
+    stops for good if data turns out to decide them.
+    """
+
+    def __init__(
+        self,
+        block: Block,
+        model: OrtModel,
+        inputs: list[Slot],
+        outputs: list[Slot],
+        uploaded: list[Slot],
+    ) -> None:
+        super().__init__(block, model, inputs, outputs)
+        self._session, self._uploaded = model, uploaded
+        self._others = [slot for slot in outputs if slot not in uploaded]
+        self._shapes: dict[Any, list[tuple[int, ...]]] | None = {}
+        self._key: Any = None
+        self._binding: Binding | None = None
+
+    def run(self, record: Record) -> None:
+        if self._shapes is None:
+            super().run(record)
+            return
+        key = tuple([slot.host.shape for slot in self._inputs])
+        if key != self._key:
+            self._key = self._binding = None
+            if key not in self._shapes:
+                super().run(record)
+                if len(self._shapes) == _REMEMBERED_SHAPES:
+                    del self._shapes[next(iter(self._shapes))]
+                self._shapes[key] = [slot.host.shape for slot in self._uploaded]
+                return
+            views = {
+                s.name: s.pinned_view(shape)
+                for s, shape in zip(self._uploaded, self._shapes[key], strict=True)
+            }
+            self._key, self._binding = key, Binding(self._session, views)
+        assert self._binding is not None
+        try:
+            results = self._binding.run({slot.name: slot.host for slot in self._inputs})
+        except OrtError:
+            self._key = self._binding = None
+            super().run(record)  # raises if the feed is at fault, rather than the shapes
+            self._shapes = None
+            return
+        for slot in self._uploaded:
+            slot.host = slot.view
+        for slot, value in zip(self._others, results):  # noqa: B905
+            slot.host = value
+        for slot in self.expired:
+            slot.host = None

@@ -1,0 +1,120 @@
+"""The engines and compiled kernels that all of a session's lanes share."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+
+from partitioner.bundle.cache import Cache
+from partitioner.bundle.format import Block, all_blocks
+from partitioner.bundle.reader import Bundle
+from partitioner.engines.runner import Engine, EngineFailure, Loader
+from partitioner.errors import DeviceError
+from partitioner.kernels.compiler import Kernels, compile_kernels, fingerprint
+from partitioner.kernels.device import Device, releasing
+from partitioner.notes import Warner
+from partitioner.runtime.failures import Failures
+
+
+class GpuCode:
+    """The bundle's engines and kernels, loaded on one GPU.
+
+    An engine that cannot be loaded goes into `failures`, or raises if `strict`.
+    """
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        device: Device,
+        plugins: tuple[str, ...],
+        cache: Cache | None,
+        *,
+        strict: bool = False,
+    ) -> None:
+        self.device, self._cache = device, cache
+        self.loader: Loader | None = None
+        self.engines: dict[str, Engine] = {}
+        self.kernels: Kernels | None = None
+        self._saved: dict[str, tuple[str, bytes]] = {}  # per engine: its cache key, and a checksum
+        blocks = list(all_blocks(bundle.plan.blocks))
+        self.failures = Failures(blocks, strict)
+        try:
+            with device:
+                self._load_engines(bundle, blocks, plugins)
+                if any(block.backend.has_kernel for block in blocks):
+                    self._load_kernels()
+        except BaseException:
+            self._release()
+            raise
+
+    def save(self) -> None:
+        """Keep the kernels that TensorRT-RTX has compiled, so that the next process need not."""
+        with self.device:
+            for name, engine in self.engines.items():
+                key, checksum = self._saved[name]
+                blob = engine.runtime_cache()
+                if blob and (now := hashlib.sha256(blob).digest()) != checksum:
+                    self._store("runtime", key, blob)
+                    self._saved[name] = key, now
+
+    def warn_of_background_errors(self, warner: Warner) -> None:
+        """No call fails on an error that one of TensorRT's own threads meets, so say it here."""
+        if self.loader is not None and (errors := self.loader.errors.take_background()):
+            warner.warn(
+                "background",
+                f"TensorRT failed in the background, where it compiles faster kernels: "
+                f"{errors[0]}; check the results with `partitioner verify`",
+            )
+
+    def close(self) -> None:
+        """Close its lanes first."""
+        try:
+            with contextlib.suppress(DeviceError):
+                self.save()
+        finally:
+            self._release()
+
+    def _load_engines(self, bundle: Bundle, blocks: list[Block], plugins: tuple[str, ...]) -> None:
+        for name, block in {b.engine: b for b in blocks if b.engine is not None}.items():
+            self.loader = self.loader or Loader(bundle.plan.toolchain, self.device, plugins)
+            key = self._key(bundle.checksums[name])
+            blob = self._cached("runtime", key)
+            self._saved[name] = key, hashlib.sha256(blob).digest()
+            try:
+                self.engines[name] = self.loader.load(bundle.engine(block), blob)
+            except EngineFailure as failure:
+                self.failures.add(block, failure)
+
+    def _load_kernels(self) -> None:
+        key = self._key(fingerprint())
+        if not (image := self._cached("kernels", key)):
+            self._store("kernels", key, image := compile_kernels(self.device.info.capability))
+        self.kernels = Kernels(self.device, image)
+
+    def _release(self) -> None:
+        with releasing(self.device):
+            while self.engines:
+                self.engines.popitem()[1].close()
+            if self.loader is not None:
+                self.loader.close()
+            kernels, self.kernels = self.kernels, None
+            if kernels is not None:
+                with contextlib.suppress(DeviceError):
+                    kernels.close()
+
+    def _key(self, subject: str) -> str:
+        info = self.device.info
+        return hashlib.sha256(
+            f"{subject} {info.name} {info.capability} {info.driver}".encode()
+        ).hexdigest()
+
+    def _cached(self, kind: str, key: str) -> bytes:
+        payload = io.BytesIO()
+        found = self._cache is not None and self._cache.get(kind, key, payload) is not None
+        return payload.getvalue() if found else b""
+
+    def _store(self, kind: str, key: str, blob: bytes) -> None:
+        if self._cache is not None:
+            self._cache.put(kind, key, b"", io.BytesIO(blob))
+            self._cache.trim()

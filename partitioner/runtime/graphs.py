@@ -1,0 +1,174 @@
+"""Captures a segment's operations as CUDA graphs, one per set of shapes, and replays them.
+
+While any stream is being captured, a wait for the whole device fails on every thread. That would
+break the caller's own CUDA code, so only a warm-up captures.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+from partitioner.collector import collector_paused
+from partitioner.engines.runner import Context
+from partitioner.errors import DeviceError
+from partitioner.kernels.memory import Memory
+from partitioner.notes import Warner
+from partitioner.runtime.contexts import Contexts
+from partitioner.runtime.operations import Download, Op, Upload
+from partitioner.runtime.record import Record
+from partitioner.runtime.slots import Slot
+
+
+@dataclass(slots=True)
+class _Graph:
+    handle: int
+    reads: list[tuple[Slot, int]]  # what earlier segments leave on the GPU, and where
+    writes: list[tuple[Slot, tuple[int, ...]]]  # with their shapes
+    contexts: list[Context]
+
+
+class Graphs:
+    def __init__(self, memory: Memory, warner: Warner, *, enabled: bool) -> None:
+        self._memory, self._warner, self._enabled = memory, warner, enabled
+        self.captured: dict[Any, _Graph] = {}  # by the shapes of `_given`
+        self._ops: list[Op] = []
+        self._contexts: list[Contexts] = []
+        self._downloaded: list[Slot] = []
+        self._given: list[Slot] = []  # their shapes decide all the others
+        self._latest: _Graph | None = None  # the slots are as it leaves them,
+        self._epoch = 0  # unless a buffer has moved since this
+
+    def add(self, op: Op) -> None:
+        written = {slot for earlier in self._ops for slot in earlier.writes}
+        self._given += [
+            slot for slot in op.reads if slot not in written and slot not in self._given
+        ]
+        self._ops.append(op)
+        self._enabled &= op.may_capture
+        if isinstance(op, Upload):
+            self._given.append(op.slot)
+        elif isinstance(op, Download):
+            self._downloaded.append(op.slot)
+        elif op.contexts is not None:
+            self._contexts.append(op.contexts)
+
+    def run(self, record: Record) -> bool:
+        """Replay, or run and capture. False if it did neither, and the caller must run the work."""
+        memory = self._memory
+        key = tuple([slot.shape for slot in self._given])
+        graph = self.captured.get(key)
+        if graph is not None and (
+            (graph is self._latest and self._epoch == memory.epoch) or self._restore(graph)
+        ):
+            for slot in self._downloaded:
+                slot.host = slot.pinned_view(slot.shape)
+            memory.device.launch_graph(graph.handle, memory.stream)
+            return True
+        self._latest = None
+        if graph is None and record.may_capture and self._gains_from_a_graph():
+            self._run_and_capture(key, record)
+            return True
+        return False
+
+    def forget(self) -> None:
+        """The operations have run by themselves, and may have set other shapes."""
+        self._latest = None
+
+    def drop(self) -> None:
+        """The stream must be idle."""
+        while self.captured:
+            _, graph = self.captured.popitem()
+            with contextlib.suppress(DeviceError):
+                self._memory.device.destroy_graph(graph.handle)
+            for context in graph.contexts:
+                context.close()
+
+    def _restore(self, graph: _Graph) -> bool:
+        """Set the slots as the graph leaves them. False if an input is not where it reads it."""
+        if any(slot.buffer.address != address for slot, address in graph.reads):
+            return False
+        for slot, shape in graph.writes:
+            slot.shape = shape
+            slot.buffer.reserve(slot.nbytes)  # back to the allocation that was captured
+        self._rebind()
+        self._latest, self._epoch = graph, self._memory.epoch
+        return True
+
+    def _rebind(self) -> None:
+        for op in self._ops:
+            op.forget()
+
+    def _gains_from_a_graph(self) -> bool:
+        worthwhile = bool(self._contexts) or len(self._ops) > 1
+        return self._enabled and worthwhile and not any(op.has_failed for op in self._ops)
+
+    def _run_and_capture(self, key: Any, record: Record) -> None:
+        """The run does this call's work, and readies the contexts. The capture only records."""
+        memory, handle = self._memory, None
+        try:
+            ready, epoch = self._lend_contexts(), memory.epoch
+            for op in self._ops:
+                op.run(record)
+            memory.synchronize()  # the contexts must be idle
+            for own in self._contexts:
+                if ready and own.capture_failure is not None:
+                    ready = False
+                    self._warn_of(own.capture_failure)
+            if ready and epoch == memory.epoch and all(op.can_capture() for op in self._ops):
+                handle = self._capture(record)
+        finally:
+            contexts = self._take_contexts(captured=handle is not None)
+        if handle is not None:
+            memory.keep_allocations()
+            writes = {slot: slot.shape for op in self._ops for slot in op.writes}
+            reads = [(slot, slot.buffer.address) for slot in self._given if slot not in writes]
+            self.captured[key] = _Graph(handle, reads, list(writes.items()), contexts)
+
+    def _lend_contexts(self) -> bool:
+        self._rebind()
+        try:
+            for own in self._contexts:
+                own.lend()
+        except DeviceError as error:
+            self._take_contexts(captured=False)
+            self._warn_of(error)
+            return False
+        return True
+
+    def _take_contexts(self, captured: bool) -> list[Context]:
+        """Those that were made for the graph. With no graph to keep them, they are closed."""
+        self._rebind()
+        contexts = [c for own in self._contexts if (c := own.hand_over(captured=captured))]
+        if contexts and not captured:
+            with contextlib.suppress(DeviceError):
+                self._memory.synchronize()
+            while contexts:
+                contexts.pop().close()
+        return contexts
+
+    def _capture(self, record: Record) -> int | None:
+        device, stream = self._memory.device, self._memory.stream
+        try:
+            with collector_paused():  # a finaliser that freed device memory would break the capture
+                device.begin_capture(stream)
+                try:
+                    for op in self._ops:
+                        op.capture(record)
+                except BaseException:
+                    with contextlib.suppress(DeviceError):  # the first error is the cause
+                        device.destroy_graph(device.end_capture(stream))
+                    raise
+                return device.end_capture(stream)
+        except DeviceError as error:
+            self._warn_of(error)
+            return None
+
+    def _warn_of(self, error: DeviceError) -> None:
+        cause = str(error).rpartition("; ")[0] or str(error)  # without a remedy meant for a run
+        self._warner.warn(
+            f"capture: {cause}",
+            f"a CUDA graph could not be captured, so its steps are launched one by one: {cause}; "
+            "call warm_up again while no other thread uses the GPU, or pass cuda_graphs=False",
+        )

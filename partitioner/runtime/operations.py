@@ -1,0 +1,118 @@
+"""What is queued on a lane's stream: the base of all operations, and the copies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from partitioner.kernels.arrays import DeviceArray, Foreign
+from partitioner.kernels.memory import Memory
+from partitioner.runtime.contexts import Contexts
+from partitioner.runtime.record import Record
+from partitioner.runtime.slots import Slot
+
+
+class Op:
+    kind: str
+    may_capture = True  # for some shapes, at least
+    contexts: Contexts | None = None  # of an engine
+
+    def __init__(
+        self, memory: Memory, name: str, reads: Sequence[Slot], writes: Sequence[Slot]
+    ) -> None:
+        """`reads` and `writes` are on the GPU."""
+        self.memory, self.name, self.reads, self.writes = memory, name, reads, writes
+
+    @property
+    def has_failed(self) -> bool:
+        """For good, so that a twin runs in its place."""
+        return False
+
+    def run(self, record: Record) -> None:
+        raise NotImplementedError
+
+    def can_capture(self) -> bool:
+        """Whether running again, with the shapes of the latest run, would only queue work."""
+        return True
+
+    def capture(self, record: Record) -> None:
+        """Queue the latest run's work again, on a stream that is being captured."""
+        self.run(record)
+
+    def forget(self) -> None:
+        """Drop the cached bindings: a graph replay has set other shapes."""
+
+
+class Upload(Op):
+    kind = "upload"
+
+    def __init__(self, memory: Memory, slot: Slot) -> None:
+        super().__init__(memory, slot.name, (), [slot])
+        self.slot = slot
+
+    def stage(self) -> None:
+        """The host's share, which a CUDA graph cannot replay."""
+        slot = self.slot
+        value = slot.host
+        if value is not slot.view:
+            np.copyto(slot.pinned_view(value.shape), value)
+        slot.shape = value.shape
+
+    def run(self, record: Record) -> None:
+        slot, memory = self.slot, self.memory
+        size = slot.host.nbytes
+        slot.buffer.reserve(size)
+        if size:
+            memory.device.upload(slot.buffer.address, slot.pinned.address, size, memory.stream)
+
+
+class Download(Op):
+    kind = "download"
+
+    def __init__(self, memory: Memory, slot: Slot) -> None:
+        super().__init__(memory, slot.name, [slot], ())
+        self.slot = slot
+
+    def run(self, record: Record) -> None:
+        slot, memory = self.slot, self.memory
+        view = slot.host = slot.pinned_view(slot.shape)
+        if view.size:
+            memory.device.download(
+                slot.pinned.address, slot.buffer.address, view.nbytes, memory.stream
+            )
+
+
+class Import(Op):
+    """Copies the caller's device array, so that its address and alignment never matter."""
+
+    kind = "import"
+
+    def __init__(self, memory: Memory, slot: Slot) -> None:
+        super().__init__(memory, slot.name, (), [slot])
+
+    def run(self, record: Record) -> None:
+        (slot,), memory = self.writes, self.memory
+        array: Foreign = slot.host
+        slot.shape = array.shape
+        slot.buffer.reserve(slot.nbytes)
+        if array.stream is not None:
+            memory.device.follow(memory.stream, array.stream)
+        if slot.nbytes:
+            memory.device.copy(slot.buffer.address, array.address, slot.nbytes, memory.stream)
+
+
+class Export(Op):
+    """Copies a result into device memory that the caller then owns."""
+
+    kind = "export"
+
+    def __init__(self, memory: Memory, slot: Slot, result: Slot) -> None:
+        super().__init__(memory, slot.name, [slot], ())
+        self._result = result
+
+    def run(self, record: Record) -> None:
+        (slot,), memory = self.reads, self.memory
+        array = self._result.host = DeviceArray(memory.device, slot.shape, slot.dtype)
+        if slot.nbytes:
+            memory.device.copy(array.address, slot.buffer.address, slot.nbytes, memory.stream)

@@ -1,0 +1,68 @@
+"""The steps that drive the GPU: a run of operations, and a wait for one."""
+
+from __future__ import annotations
+
+import time
+
+from partitioner.kernels.memory import Memory
+from partitioner.runtime.graphs import Graphs
+from partitioner.runtime.operations import Op, Upload
+from partitioner.runtime.record import Record, Span
+
+
+class Segment:
+    """Operations with no host step between them. For a warmed-up shape, they replay as a graph."""
+
+    def __init__(self, memory: Memory, number: int, graphs: Graphs) -> None:
+        self.number, self._memory, self.graphs = number, memory, graphs
+        self.ops: list[Op] = []
+        self.event = 0  # recorded at the end, if something waits for it
+        self._uploads: list[Upload] = []
+
+    def add(self, op: Op) -> None:
+        self.ops.append(op)
+        self.graphs.add(op)
+        if isinstance(op, Upload):
+            self._uploads.append(op)
+
+    def run(self, record: Record) -> None:
+        for upload in self._uploads:
+            upload.stage()
+        graphs = self.graphs
+        if not ((graphs.captured or record.may_capture) and graphs.run(record)):
+            for op in self.ops:
+                op.run(record)
+        if self.event:
+            self._memory.device.record(self.event, self._memory.stream)
+
+    def trace(self, record: Record, spans: list[Span]) -> None:
+        self.graphs.forget()
+        for op in self.ops:
+            start = time.perf_counter()
+            if isinstance(op, Upload):
+                op.stage()
+            op.run(record)
+            self._memory.synchronize()
+            spans.append(Span(op.kind, op.name, start, time.perf_counter()))
+
+    def retire_failed_engines(self) -> None:
+        """The stream must be idle."""
+        for op in self.ops:
+            if op.has_failed and op.contexts is not None:
+                self.graphs.drop()
+                op.contexts.close()
+                op.forget()
+
+
+class Wait:
+    """Blocks the host until a segment, and so all before it, has finished."""
+
+    def __init__(self, memory: Memory, segment: Segment) -> None:
+        segment.event = segment.event or memory.event()
+        self._wait, self._event = memory.device.wait, segment.event
+
+    def run(self, record: Record) -> None:
+        self._wait(self._event)
+
+    def trace(self, record: Record, spans: list[Span]) -> None:
+        """A traced segment has finished already."""

@@ -1,0 +1,189 @@
+"""A schedule while it is being compiled. Executors add their steps, and it adds the copies.
+
+Every tensor is copied at most once in each direction. A result is sent for as soon as it exists,
+but waited for only just before the host reads it, and a GPU block that is ready goes ahead of any
+CPU block, so that the two overlap.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from partitioner.backends import ONNX_RUNTIME, Backend
+from partitioner.bundle.format import Block, Plan
+from partitioner.kernels.memory import Memory
+from partitioner.notes import Warner
+from partitioner.residency import Residency, reads_by_side
+from partitioner.runtime.contexts import Contexts
+from partitioner.runtime.gpu_code import GpuCode
+from partitioner.runtime.graphs import Graphs
+from partitioner.runtime.host_models import Models
+from partitioner.runtime.operations import Download, Op, Upload
+from partitioner.runtime.record import Step
+from partitioner.runtime.segments import Segment, Wait
+from partitioner.runtime.slots import Slot
+from partitioner.tensors.kinds import numpy_type, parse_type
+
+Executor = Callable[["Timeline", Block], None]  # adds the steps that run one kind of block
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A lane's share of the GPU."""
+
+    code: GpuCode
+    memory: Memory
+    use_graphs: bool
+    contexts: list[Contexts] = field(default_factory=list)
+
+
+@dataclass
+class _Position:
+    """The state at one point of the schedule. A region works on a copy."""
+
+    steps: list[Step] = field(default_factory=list)
+    residency: Residency[str] = field(default_factory=Residency)
+    arriving: dict[str, Segment] = field(default_factory=dict)  # on the host once it has finished
+    host_reads: set[str] = field(default_factory=set)  # by any block of this scope
+    gpu_reads: set[str] = field(default_factory=set)
+    open: Segment | None = None  # it can take further operations
+    latest: Segment | None = None
+    finished: int = -1  # the number of the last segment that has been waited for
+
+
+class Timeline:
+    """Without a GPU, every block runs its ONNX model. So does one whose engine has failed."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        executors: Mapping[Backend, Executor],
+        models: Models,
+        gpu: Gpu | None,
+        warner: Warner,
+    ) -> None:
+        self.models, self.warner = models, warner
+        self._plan, self._executors, self._gpu = plan, executors, gpu
+        self.failed = set() if gpu is None else set(gpu.code.failures.reasons)
+        self.at = _Position()
+        self.slots: dict[str, Slot] = {}
+        self.segments: list[Segment] = []
+        # The list of each tensor's last reader, which frees it. None if it must be kept.
+        self.expiry: dict[Slot, list[Slot] | None] = {}
+
+    @property
+    def gpu(self) -> Gpu:
+        assert self._gpu is not None
+        return self._gpu
+
+    def slot(self, name: str) -> Slot:
+        if name not in self.slots:
+            tensor = self._plan.tensors.get(name)
+            element = 0 if tensor is None else parse_type(tensor.type).dtype
+            self.slots[name] = Slot(name, numpy_type(element) if element else np.dtype(object))
+            if self._gpu is not None:  # a buffer allocates on first use
+                self.slots[name].pinned = self._gpu.memory.buffer(pinned=True)
+        return self.slots[name]
+
+    def edges(self, block: Block) -> tuple[list[Slot], list[Slot]]:
+        return list(map(self.slot, block.inputs)), list(map(self.slot, block.outputs))
+
+    def add_blocks(self, blocks: list[Block], results: list[str]) -> None:
+        """The host will read the `results`."""
+        self.at.host_reads.update(results)
+        for block in blocks:
+            on_host, on_gpu = reads_by_side(block, self._backend(block))
+            self.at.host_reads.update(on_host)
+            self.at.gpu_reads.update(on_gpu)
+        for block in self._gpu_first(blocks):
+            self._executors[self._backend(block)](self, block)
+
+    def region(self, blocks: list[Block], results: list[str]) -> list[Step]:
+        """Steps that may or may not run at this point. They leave their results on the host."""
+        outer = self.at
+        self.at = _Position(
+            residency=outer.residency.fork(),
+            arriving=dict(outer.arriving),
+            latest=outer.latest,
+            finished=outer.finished,
+        )
+        self.add_blocks(blocks, results)
+        self.need_on_host(results)
+        if self.at.latest is not outer.latest:
+            self.wait_for(self.at.latest)
+        inner, self.at = self.at, outer
+        return inner.steps
+
+    def add_host_step(self, step: Step) -> None:
+        self.at.open = None
+        self.at.steps.append(step)
+
+    def add_gpu_block(self, op: Op, block: Block) -> None:
+        at, written = self.at, [slot.name for slot in op.writes]
+        self.need_on_gpu([slot.name for slot in op.reads])
+        segment = self.queue([op])
+        at.residency.written_on_gpu(written)
+        at.arriving.update((name, segment) for name in block.outputs if name not in written)
+        self._send_for([name for name in written if name in at.host_reads])
+
+    def queue(self, ops: Sequence[Op], *, alone: bool = False) -> Segment:
+        """Operations that are `alone` get a segment to themselves, which is never a graph."""
+        at, memory = self.at, self.gpu.memory
+        if (segment := at.open) is None or alone:
+            graphs = Graphs(memory, self.warner, enabled=self.gpu.use_graphs and not alone)
+            segment = at.latest = Segment(memory, len(self.segments), graphs)
+            self.segments.append(segment)
+            at.steps.append(segment)
+        for op in ops:
+            segment.add(op)
+        at.open = None if alone else segment
+        return segment
+
+    def need_on_host(self, names: Sequence[str]) -> None:
+        self._send_for(names)
+        self.expiry.update((self.slot(name), None) for name in names)
+        due = [self.at.arriving[name] for name in names if name in self.at.arriving]
+        self.wait_for(max(due, key=lambda segment: segment.number, default=None))
+
+    def need_on_gpu(self, names: Sequence[str]) -> None:
+        if missing := self.at.residency.upload(names):
+            self.need_on_host(missing)
+            self.queue([Upload(self.gpu.memory, self.slot(name)) for name in missing])
+
+    def wait_for(self, segment: Segment | None) -> None:
+        if segment is not None and segment.number > self.at.finished:
+            self.at.finished = segment.number
+            self.add_host_step(Wait(self.gpu.memory, segment))
+
+    def _send_for(self, names: Sequence[str]) -> None:
+        """The segment ends here, so that waiting for these does not mean waiting for later work."""
+        if missing := self.at.residency.download(names):
+            segment = self.queue([Download(self.gpu.memory, self.slot(name)) for name in missing])
+            self.at.arriving.update(dict.fromkeys(missing, segment))
+            self.at.open = None
+
+    def _backend(self, block: Block) -> Backend:
+        runs_twin = block.backend.on_gpu and (self._gpu is None or block.id in self.failed)
+        return ONNX_RUNTIME if runs_twin else block.backend
+
+    def _gpu_first(self, blocks: list[Block]) -> Iterator[Block]:
+        """In an order in which they can run, with a GPU block next whenever one is ready."""
+        writer = {name: index for index, block in enumerate(blocks) for name in block.outputs}
+        waiting = [{writer[name] for name in block.inputs if name in writer} for block in blocks]
+        readers: list[list[int]] = [[] for _ in blocks]
+        for index, sources in enumerate(waiting):
+            for source in sources:
+                readers[source].append(index)
+        turns = [(not self._backend(block).on_gpu, index) for index, block in enumerate(blocks)]
+        ready = sorted(turn for turn, sources in zip(turns, waiting, strict=True) if not sources)
+        while ready:
+            _, index = heapq.heappop(ready)
+            yield blocks[index]
+            for reader in readers[index]:
+                waiting[reader].remove(index)
+                if not waiting[reader]:
+                    heapq.heappush(ready, turns[reader])

@@ -1,0 +1,61 @@
+"""What the shape analysis has found out about a model."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from partitioner.graph.fact import Fact
+from partitioner.graph.model import Model
+from partitioner.graph.nodes import name_of, operand, written
+from partitioner.graph.symbolic import data_sources
+from partitioner.notes import Note
+from partitioner.ops.registry import spec_of
+from partitioner.tensors.ranges import Range
+from partitioner.tensors.signature import Feed
+
+
+@dataclass(frozen=True)
+class Facts:
+    model: Model
+    ranges: Mapping[str, Range]  # of the model's inputs; the facts hold within these
+    known: Mapping[ir.Value, Fact]
+    sizing: Set[ir.Value]  # the values whose contents decide the shape of another
+    from_data: Set[ir.Value]  # those of them that are computed from more than shapes
+    samples: Sequence[Feed] = ()
+    peaks: Mapping[ir.Value, float] = field(default_factory=dict)  # the largest magnitudes seen
+    notes: Sequence[Note] = ()
+
+    @property
+    def opset(self) -> int:
+        return self.model.opsets[""]
+
+    def of(self, value: ir.Value) -> Fact:
+        """A constant, or a value inside a Loop or Scan, has only what ONNX inferred."""
+        if (found := self.known.get(value)) is not None:
+            return found
+        kind = self.model.kind(value)
+        return Fact(kind, kind.static)
+
+    def shape_ranges(self, values: Iterable[ir.Value]) -> dict[str, Range]:
+        return {name_of(value): own for value in values if (own := self.of(value).shape_range)}
+
+    def value_ranges(self, values: Iterable[ir.Value]) -> dict[str, Range]:
+        return {name_of(value): own for value in values if (own := self.of(value).value_range)}
+
+    def size_sources(self, values: Iterable[ir.Value]) -> frozenset[Hashable]:
+        """The values whose data decides the sizes of these."""
+        return data_sources(size for value in values for size in self.of(value).shape or ())
+
+    def sized_by_data(self, node: ir.Node) -> bool:
+        """Whether the node turns a number computed from data into the size of a tensor."""
+        reads_data = any(operand(node, index) in self.from_data for index in spec_of(node).sized_by)
+        return reads_data and bool(self.size_sources(written(node)))
+
+    def is_shape_arithmetic(self, node: ir.Node) -> bool:
+        """Whether the node computes a size from nothing but shapes and constants."""
+        value = node.outputs[0]
+        is_followed = value in self.sizing and self.of(value).contents is not None
+        return is_followed and value not in self.from_data

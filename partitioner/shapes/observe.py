@@ -1,0 +1,232 @@
+"""Runs the part of a model that the analysis could not see through, and records what it finds.
+
+Only the ancestors of the wanted values run. They run in segments, so that the host can step into
+an If, and so that a run that fails keeps what it found before.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Hashable, Iterator, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel
+from partitioner.graph.extract import extract
+from partitioner.graph.model import Model, Names
+from partitioner.graph.nodes import SMALL, branches, is_if, name_of, written
+from partitioner.graph.weights import WeightStore
+from partitioner.model.reference import NotRunnable
+from partitioner.tensors.kinds import UNKNOWN, Kind, parse_type
+from partitioner.tensors.signature import Feed
+
+_SEGMENT = 1000  # nodes; ONNX Runtime loads many small graphs sooner than one large one
+_SECONDS = 600  # generated inputs can keep a Loop from ending
+
+Values = dict[ir.Value, Any]
+Runs = dict[int, Values]  # what each run has computed so far
+
+
+class Wanted(NamedTuple):
+    values: Set[Hashable]  # their ancestors run, and the shapes of all those are recorded
+    once: Set[Hashable] = frozenset()  # those of them that only the first feed need reach
+    small: Set[ir.Value] = frozenset()  # their contents are recorded, if they are small
+    whole: Set[ir.Value] = frozenset()  # their contents are recorded
+    peaks: bool = False
+
+
+@dataclass
+class Observations:
+    """Runs are numbered; run 0 is the one at the opt shapes."""
+
+    kinds: dict[ir.Value, Kind] = field(default_factory=dict)
+    peaks: dict[ir.Value, float] = field(default_factory=dict)  # the largest magnitude
+    failures: dict[int, str] = field(default_factory=dict)
+    by_run: dict[ir.Value, dict[int, tuple[int, ...]]] = field(default_factory=dict)
+    small: dict[ir.Value, dict[int, NDArray[Any]]] = field(default_factory=dict)
+    kept: dict[int, Values] = field(default_factory=dict)  # per run: the values asked for whole
+
+    def shapes(self, value: ir.Value) -> dict[int, tuple[int, ...]]:
+        return self.by_run.get(value, {})
+
+    def contents(self, value: ir.Value) -> list[NDArray[Any]]:
+        return list(self.small.get(value, {}).values())
+
+
+def observe(
+    model: Model,
+    feeds: Sequence[Feed],
+    wanted: Wanted,
+    store: WeightStore,
+    custom_ops: tuple[str, ...],
+) -> Observations:
+    return _Observer(model, wanted, store, OrtConfig(custom_ops, optimise=False)).watch(feeds)
+
+
+class _Observer:
+    def __init__(self, model: Model, wanted: Wanted, store: WeightStore, config: OrtConfig) -> None:
+        self._model, self._wanted, self._store, self._config = model, wanted, store, config
+        self._seen, self._names = Observations(), Names(model.names)
+        self._chosen: set[ir.Node] = set()
+        self._opened: set[ir.Node] = set()  # the Ifs that hold a wanted value
+        self._choose(model.graph, wanted.values - wanted.once)
+        self._every_run = set(self._chosen)
+        self._choose(model.graph, wanted.values)
+
+    def watch(self, feeds: Sequence[Feed]) -> Observations:
+        graph, runs = self._model.graph, {}
+        for run, feed in enumerate(feeds):
+            runs[run] = {value: feed[name_of(value)] for value in graph.inputs}
+            self._record(run, runs[run])
+        self._run(graph, runs, taken=True)
+        return self._seen
+
+    def _choose(self, graph: ir.Graph, wanted: Set[Hashable]) -> bool:
+        """Choose the nodes to run. Returns whether anything in this graph is wanted."""
+        needed, found = set(graph.outputs if graph is not self._model.graph else ()), False
+        for node in reversed(graph):
+            sides = [self._choose(body, wanted) for body in branches(node)] if is_if(node) else ()
+            if any(sides):
+                self._opened.add(node)
+            own = node in self._opened or not wanted.isdisjoint(node.outputs)
+            found |= own
+            if own or not needed.isdisjoint(node.outputs):
+                self._chosen.add(node)
+                needed.update(self._model.reads.of(node))
+        return found
+
+    def _run(self, graph: ir.Graph, runs: Runs, taken: bool) -> None:
+        """`taken` is false inside a branch that no run takes, where a failure means nothing."""
+        chosen = [node for node in graph if node in self._chosen]
+        shared = [node for node in chosen if node in self._every_run]
+        rest = [node for node in chosen if node not in self._every_run]
+        segments = [*self._segments(shared), *self._segments(rest)]
+        last_read = {
+            value: number
+            for number, segment in enumerate(segments)
+            for node in segment
+            for value in self._model.reads.of(node)
+        }
+        last_read.update(dict.fromkeys(graph.outputs, len(segments)))
+        for number, segment in enumerate(segments):
+            if segment[0] not in self._every_run and graph is self._model.graph:
+                runs = {0: runs[0]}
+            if segment[0] in self._opened:
+                self._branch(segment[0], runs, taken)
+            else:
+                made = (value for node in segment for value in written(node))
+                read_later = {value for value in made if last_read.get(value, 0) > number}
+                self._segment(segment, read_later, runs, taken)
+
+    def _segments(self, nodes: list[ir.Node]) -> Iterator[list[ir.Node]]:
+        """An If that is stepped into is a segment of its own."""
+        for opened, stretch in itertools.groupby(nodes, self._opened.__contains__):
+            while segment := list(itertools.islice(stretch, 1 if opened else _SEGMENT)):
+                yield segment
+
+    def _branch(self, node: ir.Node, runs: Runs, taken: bool) -> None:
+        """A branch that no run takes is tried anyway, for the sake of its shapes."""
+        condition = node.inputs[0]
+        for side, body in zip((True, False), branches(node), strict=True):
+            own = {
+                r: values
+                for r, values in runs.items()
+                if condition in values and np.all(values[condition]) == side
+            }
+            inner = {run: dict(values) for run, values in (own or runs).items()}
+            self._run(body, inner, taken and bool(own))
+            for source, target in zip(body.outputs, node.outputs, strict=True):
+                if (kind := self._kind(source)).known:
+                    self._seen.kinds[target] = kind.shapeless()
+            for run, values in own.items():
+                pairs = zip(body.outputs, node.outputs, strict=True)
+                results = {
+                    target: inner[run][source] for source, target in pairs if source in inner[run]
+                }
+                values.update(results)
+                self._record(run, results)
+
+    def _segment(self, nodes: list[ir.Node], kept: set[ir.Value], runs: Runs, taken: bool) -> None:
+        """Run the nodes, and add the `kept` values to each run."""
+        wanted, made = self._wanted, [value for node in nodes for value in written(node)]
+        inputs = {value: self._kind(value) for value in self._model.inputs_of(nodes)}
+        self._learn_types(nodes, inputs, [value for value in made if not self._kind(value).known])
+        fetched = [v for v in made if v in kept or v in wanted.small or v in wanted.whole]
+        tensors = [value for value in made if self._kind(value).dtype and value not in kept]
+        measured = [value for value in tensors if self._model.kind(value).static is None]
+        floats = [v for v in made if wanted.peaks and self._kind(v).dtype == ir.DataType.FLOAT]
+        outputs = {value: self._kind(value).shapeless() for value in fetched}
+        proto = extract(self._model, nodes, inputs, outputs, self._store.write)
+        self._tap(proto, measured, ["Shape"])
+        self._tap(proto, floats, ["Abs", "ReduceMax"])
+        if not proto.graph.output:
+            return
+        for run, results in self._results(self._load(proto), inputs, runs, taken):
+            found = dict(zip(fetched, results, strict=False))
+            self._record(run, found)
+            runs[run].update((value, found[value]) for value in kept)
+            for value, shape in zip(measured, results, strict=False):
+                self._seen.by_run.setdefault(value, {})[run] = tuple(shape.tolist())
+            for value, peak in zip(floats, results, strict=False):
+                self._record_peak(value, peak)
+
+    def _learn_types(
+        self, nodes: list[ir.Node], inputs: dict[ir.Value, Kind], untyped: list[ir.Value]
+    ) -> None:
+        """ONNX Runtime infers them when it loads the nodes."""
+        if untyped:
+            outputs = dict.fromkeys(untyped, UNKNOWN)
+            types = self._load(
+                extract(self._model, nodes, inputs, outputs, self._store.write)
+            ).types
+            self._seen.kinds.update((value, parse_type(types[name_of(value)])) for value in untyped)
+
+    def _results(
+        self, session: OrtModel, inputs: Collection[ir.Value], runs: Runs, taken: bool
+    ) -> Iterator[tuple[int, Iterator[Any]]]:
+        """Of each run that has come this far, and does not fail here."""
+        for run, values in runs.items():
+            if all(value in values for value in inputs):
+                feed = {name_of(value): values[value] for value in inputs}
+                try:
+                    yield run, iter(session.run_within(feed, _SECONDS))
+                except OrtError as error:
+                    if taken:
+                        self._seen.failures.setdefault(run, str(error))
+
+    def _tap(self, proto: onnx.ModelProto, values: list[ir.Value], ops: list[str]) -> None:
+        for value in values:
+            name = name_of(value)
+            for op in ops:
+                source, name = name, self._names.claim(f"{name}/{op}")
+                proto.graph.node.add(op_type=op, input=[source], output=[name])
+            proto.graph.output.add(name=name)
+
+    def _load(self, proto: onnx.ModelProto) -> OrtModel:
+        try:
+            return OrtModel(proto.SerializeToString(), self._config, self._store.folder)
+        except OrtError as error:
+            raise NotRunnable(error) from error
+
+    def _kind(self, value: ir.Value) -> Kind:
+        kind = self._model.kind(value)
+        return kind if kind.known else self._seen.kinds.get(value, UNKNOWN)
+
+    def _record(self, run: int, values: Values) -> None:
+        for value, array in values.items():
+            if value in self._wanted.whole:
+                self._seen.kept.setdefault(run, {})[value] = array
+            if isinstance(array, np.ndarray):
+                self._seen.by_run.setdefault(value, {})[run] = array.shape
+                if value in self._wanted.small and array.size <= SMALL:
+                    self._seen.small.setdefault(value, {})[run] = array
+                if self._wanted.peaks and array.dtype == np.float32 and array.size:
+                    self._record_peak(value, np.abs(array))
+
+    def _record_peak(self, value: ir.Value, magnitudes: NDArray[Any]) -> None:
+        self._seen.peaks[value] = max(self._seen.peaks.get(value, 0.0), float(magnitudes.max()))

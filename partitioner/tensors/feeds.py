@@ -1,0 +1,124 @@
+"""Reads feeds from .npz, .npy and JSON files and ONNX test-data folders. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from partitioner.errors import FeedError, PartitionerError
+from partitioner.tensors.signature import Feed, FeedChecker, Signature
+
+FeedSource = str | os.PathLike[str] | Mapping[str, Any]
+
+_FORMS = "give an .npz, .npy or JSON file, or a folder of input_N.pb files"
+
+
+def read_feed(source: FeedSource, signature: Signature) -> Feed:
+    """A feed that fits the signature."""
+    if not isinstance(source, str | os.PathLike):
+        return FeedChecker(signature).check_feed(source)
+    path = Path(source).expanduser()
+    names = [port.name for port in signature.inputs]
+    try:
+        found = _read_folder(path, names) if path.is_dir() else _read_file(path, names)
+    except OSError as error:
+        raise FeedError(f"cannot read {path}: {error.strerror or error}; {_FORMS}") from error
+    except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error, DecodeError) as error:
+        if "pickle" in str(error):
+            raise FeedError(
+                f"{path} holds Python objects, which are never unpickled; "
+                "save plain arrays, with strings as dtype=str"
+            ) from error
+        raise FeedError(f"{path} is damaged ({error}); save it again") from error
+    try:
+        return FeedChecker(signature).check_feed(found)
+    except FeedError as error:
+        raise FeedError(f"{path}: {error}") from error
+
+
+def read_json(path: Path, failure: type[PartitionerError]) -> Any:
+    """JSON in UTF-8, 16 or 32, with or without a byte order mark. A repeated key is an error."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if found.setdefault(key, value) != value and value == value:
+                raise failure(f"{path} gives {key!r} twice, with different values; keep one")
+        return found
+
+    try:
+        return json.loads(path.read_bytes(), object_pairs_hook=unique)
+    except OSError as error:
+        raise failure(f"cannot read {path}: {error.strerror}; check the path") from error
+    except (ValueError, RecursionError) as error:
+        raise failure(f"{path} is not valid JSON: {error}; correct it") from error
+
+
+def _read_file(path: Path, names: list[str]) -> Mapping[str, Any]:
+    with path.open("rb") as file:
+        head = file.read(64)
+    if head.startswith(b"PK"):
+        with np.load(path, allow_pickle=False) as archive:
+            found = {name: archive[name] for name in archive.files}
+        positional = list(found) == [f"arr_{index}" for index in range(len(names))]
+        return dict(zip(names, found.values(), strict=True)) if positional else found
+    if head.startswith(b"\x93NUMPY"):
+        return _only(path, names, np.load(path, allow_pickle=False))
+    if path.suffix.lower() == ".pb":
+        return _only(path, names, _read_tensor(path)[1])
+    if path.suffix.lower() == ".json" or head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (
+        b"{",
+        b"[",
+    ):
+        document = read_json(path, FeedError)
+        return document if isinstance(document, dict) else _only(path, names, document)
+    raise FeedError(f"{path} is not a feed; {_FORMS}")
+
+
+def _only(path: Path, names: list[str], value: Any) -> Feed:
+    if len(names) != 1:
+        raise FeedError(
+            f"{path} holds one unnamed array, and the model has {len(names)} inputs; "
+            f"save them by name with numpy.savez: {', '.join(names)}"
+        )
+    return {names[0]: value}
+
+
+def _read_folder(folder: Path, names: list[str]) -> Feed:
+    if (folder / "test_data_set_0").is_dir():
+        folder /= "test_data_set_0"
+    found = {}
+    for path in folder.iterdir():
+        if match := re.fullmatch(r"input_(\d+)\.pb", path.name):
+            name, array = _read_tensor(path)
+            position = int(match[1])
+            found[names[position] if name not in names and position < len(names) else name] = array
+    if not found:
+        raise FeedError(f"{folder} holds no input_N.pb file; {_FORMS}")
+    return found
+
+
+def _read_tensor(path: Path) -> tuple[str, Any]:
+    tensor = onnx.TensorProto.FromString(path.read_bytes())
+    if not tensor.data_type or tensor.data_location == onnx.TensorProto.EXTERNAL:
+        raise FeedError(f"{path} does not hold a tensor with its data; {_FORMS}")
+    return tensor.name, onnx.numpy_helper.to_array(tensor)
+
+
+def storable(value: Any) -> NDArray[Any]:
+    """An output as an array that needs no pickle. A sequence, map or absent value becomes JSON."""
+    if isinstance(value, np.ndarray):
+        return value.astype(str) if value.dtype.kind == "O" else value
+    return np.array(json.dumps(value, default=lambda array: array.tolist()))

@@ -1,0 +1,25 @@
+"""What a lossy option costs an output, in terms that a model's owner can judge."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from partitioner.tensors.compare import EXACT, compare
+
+
+def loss(actual: Any, reference: Any) -> str:
+    """Top-1 agreement is the share of rows whose largest element is the same one."""
+    found = compare(actual, reference, EXACT)
+    if found.passed or found.problem or not isinstance(reference, np.ndarray):
+        return str(found)
+    if reference.dtype.kind != "f":
+        return f"agrees in {np.mean(actual == reference):.1%} of its elements"
+    finite = np.isfinite(reference)
+    one, other = (side[finite].astype(np.float64) for side in (actual, reference))
+    cosine = one @ other / (np.linalg.norm(one) * np.linalg.norm(other) or 1)
+    words = f"has relative error {found.overall:.2g}, cosine {cosine:.6f}"
+    if reference.ndim and reference.shape[-1] > 1:
+        words += f", top-1 agreement {np.mean(actual.argmax(-1) == reference.argmax(-1)):.1%}"
+    return f"{words}, and {found}"

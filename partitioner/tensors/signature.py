@@ -1,0 +1,179 @@
+"""A model's inputs and outputs, and the check of a feed against them."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from partitioner.errors import FeedError
+from partitioner.tensors.kinds import numpy_type, parse_type, type_text
+
+Feed = dict[str, Any]
+
+
+class Port(msgspec.Struct, frozen=True):
+    """An input or output, with the fields of ONNX Runtime's `NodeArg`."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+    ranked: bool  # False if `shape` is empty only because the rank is unknown
+
+    @classmethod
+    def of(cls, info: onnx.ValueInfoProto) -> Port:
+        holder = (
+            info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
+        )
+        shape = [
+            (d.dim_value if d.dim_value >= 0 else None)
+            if d.HasField("dim_value")
+            else d.dim_param or None
+            for d in holder.tensor_type.shape.dim
+        ]
+        return cls(info.name, type_text(info.type), shape, holder.tensor_type.HasField("shape"))
+
+    @property
+    def optional(self) -> bool:
+        return self.type.startswith("optional(")
+
+    @property
+    def dtype(self) -> np.dtype[Any] | None:
+        """The element type of a tensor or an optional tensor."""
+        element = parse_type(self.type[len("optional(") : -1] if self.optional else self.type).dtype
+        return numpy_type(element) if element else None
+
+    def misfit(self, shape: tuple[int, ...]) -> str | None:
+        """Why a tensor of this shape cannot be fed here, if it cannot."""
+        if not self.ranked:
+            return None
+        wanted = "[" + ", ".join(str("?" if size is None else size) for size in self.shape) + "]"
+        if len(shape) != len(self.shape):
+            return f"has rank {len(shape)}, and the model takes rank {len(self.shape)}: {wanted}"
+        if any(
+            isinstance(own, int) and own != size
+            for own, size in zip(self.shape, shape, strict=True)
+        ):
+            return f"has shape {list(shape)}, and the model takes {wanted}"
+        return None
+
+
+class Signature(msgspec.Struct, frozen=True):
+    inputs: list[Port]
+    outputs: list[Port]
+    frozen: list[str]  # initializers that the file also listed as inputs
+
+
+class FeedChecker:
+    """Turns a caller's feed into contiguous arrays of the right types, or says what is wrong."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self._ports = [(port.name, port, port.dtype) for port in signature.inputs]
+        self._names = {port.name for port in signature.inputs}
+        self._accepted: dict[str, tuple[int, ...]] = {}  # the latest good shape of each input
+
+    def check_feed(self, feed: Mapping[str, Any]) -> Feed:
+        """Arrays on a GPU pass through; whoever reads them must call `check_array`."""
+        if type(feed) is not dict and not isinstance(feed, Mapping):
+            raise FeedError(f"the feed is a {type(feed).__name__}; pass a dict of names to arrays")
+        if feed.keys() != self._names:
+            self._check_names(feed)
+        checked = {}
+        for name, port, dtype in self._ports:
+            value = feed.get(name)
+            if not (
+                type(value) is np.ndarray
+                and value.dtype is dtype
+                and value.shape == self._accepted.get(name)
+                and value.flags.c_contiguous
+            ):
+                value = self._convert(port, dtype, value)
+            checked[name] = value
+        return checked
+
+    def check_array(self, port: Port, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+        wanted = port.dtype
+        if wanted is not None and wanted.kind == "O":
+            if dtype.kind != "O":
+                raise FeedError(f"input {port.name!r} is {dtype}, and the model takes strings")
+        elif dtype != wanted:
+            raise FeedError(
+                f"input {port.name!r} is {dtype}, and the model takes {wanted}; "
+                f"convert it with .astype({str(wanted)!r})"
+            )
+        if problem := port.misfit(shape):
+            raise FeedError(f"input {port.name!r} {problem}; reshape it")
+        self._accepted[port.name] = shape
+
+    def _check_names(self, feed: Mapping[str, Any]) -> None:
+        for name in feed:
+            if name in self._signature.frozen:
+                raise FeedError(
+                    f"{name!r} has a stored value, which is built in as a constant; leave it out "
+                    "of the feed, or remove its initializer from the model and build again"
+                )
+            if name not in self._names:
+                raise FeedError(unknown_name("input", name, (port[0] for port in self._ports)))
+        if missing := [n for n, port, _ in self._ports if n not in feed and not port.optional]:
+            raise FeedError(f"the feed lacks {', '.join(map(repr, missing))}; give every input")
+
+    def _convert(self, port: Port, dtype: np.dtype[Any] | None, value: Any) -> Any:
+        if value is None and not port.optional:
+            raise FeedError(f"input {port.name!r} is None; give it a {port.type}")
+        if port.type.startswith("seq(tensor(") and isinstance(value, list | tuple):
+            item = Port(port.name, port.type[len("seq(") : -1], [], False)
+            return [self._convert(item, item.dtype, element) for element in value]
+        if value is None or dtype is None or on_gpu(value):
+            return value
+        if hasattr(value, "__array__"):
+            array = np.asarray(value)
+        elif hasattr(value, "numpy"):
+            array = value.numpy()
+        else:
+            array = _from_python(port.name, value, dtype)
+        if array.dtype.kind in "SU" and dtype.kind == "O":
+            array = (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).astype(
+                object
+            )
+        array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
+        self.check_array(port, array.dtype, array.shape)
+        return array
+
+
+def on_gpu(value: Any) -> bool:
+    if hasattr(value, "__dlpack_device__"):
+        return int(value.__dlpack_device__()[0]) in (2, 13)  # kDLCUDA, kDLCUDAManaged
+    return hasattr(value, "__cuda_array_interface__")
+
+
+def unknown_name(what: str, name: object, known: Iterable[str]) -> str:
+    names = list(known)
+    if close := difflib.get_close_matches(str(name), names, 1):
+        return f"the model has no {what} {name!r}; did you mean {close[0]!r}?"
+    listed = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
+    return f"the model has no {what} {name!r}; it has {listed or 'none'}"
+
+
+def _from_python(name: str, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Lists and numbers take the model's type, as long as nothing but float precision is lost."""
+    problem = f"input {name!r} cannot be read as {'strings' if dtype.kind == 'O' else dtype}"
+    try:
+        natural = np.array(value)
+        if dtype.kind == "O":
+            return natural if natural.size else natural.astype(object)
+        if natural.dtype.kind not in "biuf":
+            raise ValueError("it holds something other than numbers")
+        with np.errstate(all="ignore"):
+            array = natural.astype(dtype)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise FeedError(f"{problem}: {error}; give a rectangular list or an array") from error
+    kept = np.isfinite(array) == np.isfinite(natural) if dtype.kind == "f" else array == natural
+    if not kept.all():
+        raise FeedError(f"{problem}: {natural[~kept].flat[0]} does not fit; correct that value")
+    return array

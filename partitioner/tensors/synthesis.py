@@ -1,0 +1,89 @@
+"""Feeds at the opt, min and max shapes, made from a sample where there is one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from partitioner import limits
+from partitioner.errors import OptionError
+from partitioner.tensors.kinds import numpy_type, parse_type
+from partitioner.tensors.ranges import Range
+from partitioner.tensors.signature import Feed, Port, Signature
+
+MIN, OPT, MAX = range(3)
+
+
+def synthesise(
+    signature: Signature,
+    ranges: Mapping[str, Range],
+    samples: Sequence[Feed],
+    which: int,
+    fill: int = 1,
+) -> Feed:
+    """Without a sample, floats are random in [0, 1) and integers are `fill`."""
+    shapes = {name: tuple(given[which]) for name, given in ranges.items()}
+    for sample in samples:
+        if all(np.shape(sample[name]) == shape for name, shape in shapes.items()):
+            return sample
+    sample = samples[0] if samples else {}
+    # The varying dimensions, last axes first: (size in the sample, size wanted).
+    lengths = [
+        (np.shape(sample[name])[axis] if sample.get(name) is not None else None, shapes[name][axis])
+        for name, given in ranges.items()
+        for axis in reversed(range(len(given.min)))
+        if given.min[axis] != given.max[axis]
+    ]
+    feed = {}
+    for port in signature.inputs:
+        if port.name not in shapes or port.dtype is None:
+            feed[port.name] = sample[port.name] if sample else _container(port)
+            continue
+        shape, source = shapes[port.name], sample.get(port.name)
+        if math.prod(shape) * port.dtype.itemsize > limits.SYNTHESISED_BYTES:
+            raise OptionError(
+                f"input {port.name!r} at shape {list(shape)} is over the limit of "
+                f"{limits.SYNTHESISED_BYTES >> 30} GiB for a generated input; narrow its range"
+            )
+        usable = source is not None and source.size and source.ndim == len(shape)
+        array = _tiled(source, shape) if usable else _generated(port.dtype, shape, fill)
+        feed[port.name] = _with_lengths(port.name, array, lengths)
+    return feed
+
+
+def _tiled(source: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+    for axis, size in enumerate(shape):
+        source = source.take(range(size), axis, mode="wrap")
+    return np.asarray(source, order="C")
+
+
+def _generated(dtype: np.dtype[Any], shape: tuple[int, ...], fill: int) -> NDArray[Any]:
+    if dtype.kind == "O":
+        return np.full(shape, "a", object)
+    if dtype.kind == "f" and math.prod(shape) > 4:  # a few floats are settings, such as a speed
+        return np.random.default_rng(0).random(shape, np.float32).astype(dtype, copy=False)
+    return np.full(shape, fill, dtype)
+
+
+def _with_lengths(
+    name: str, array: NDArray[Any], lengths: list[tuple[int | None, int]]
+) -> NDArray[Any]:
+    """An integer that holds another input's length follows that length."""
+    if array.dtype.kind != "i" or array.ndim > 1 or not array.size:
+        return array
+    for before, after in lengths:
+        named = "len" in name.lower()
+        if named if before is None else array.max() == before and (named or array.size == 1):
+            return np.full_like(array, after)
+    return array
+
+
+def _container(port: Port) -> Any:
+    inner = parse_type(port.type.partition("(")[2][:-1])
+    if port.type.startswith("seq(") and inner.dtype:
+        return [_generated(numpy_type(inner.dtype), (1,), 1)]
+    return None

@@ -1,0 +1,17 @@
+"""The entries of operators, as tests list and change them."""
+
+import dataclasses
+
+from partitioner.ops.registry import SPECS
+
+ATTRIBUTES = {
+    op: set(spec.attributes.split())
+    for (domain, op), spec in SPECS.items()
+    if not domain and spec.attributes is not None
+}
+
+
+def without_rules(ops):
+    """Entries with no mend and no refusal, to put in place of the real ones."""
+    bare = {"mends": (), "refusals": ()}
+    return {("", op): dataclasses.replace(SPECS["", op], **bare) for op in ops}
