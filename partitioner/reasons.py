@@ -24,6 +24,9 @@ class Reason(StrEnum):
     SMALL_BLOCK = "small_block"
 
 
+CHOICES = (Reason.UNPROFITABLE, Reason.SMALL_BLOCK, Reason.CONSTANT)  # an engine could run these
+
+
 @dataclass(frozen=True, slots=True)
 class Rejection:
     reason: Reason

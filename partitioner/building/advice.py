@@ -18,10 +18,9 @@ from partitioner.planning.costs import CostModel
 from partitioner.planning.layout import Layout
 from partitioner.planning.place import place
 from partitioner.planning.support import Support
-from partitioner.reasons import Reason
+from partitioner.reasons import CHOICES
 
 _OPERATORS = 3  # the commonest on the CPU are each tried on the GPU
-_CHOICES = (Reason.UNPROFITABLE, Reason.SMALL_BLOCK, Reason.CONSTANT)
 _WORTH_SAYING = 0.02  # of the predicted latency
 
 
@@ -60,7 +59,7 @@ def _alternatives(
     support, costs, layout, _ = planned
     refused: dict[str, list[ir.Node]] = defaultdict(list)
     for node, rejection in layout.fallbacks.items():
-        if rejection.reason not in _CHOICES and not bodies(node):
+        if rejection.reason not in CHOICES and not bodies(node):
             refused[node.op_type].append(node)
     for op, nodes in sorted(refused.items(), key=lambda item: -len(item[1]))[:_OPERATORS]:
         subject = f"this {op} node" if len(nodes) == 1 else f"these {len(nodes)} {op} nodes"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ from partitioner.planning.costs import CostModel
 from partitioner.planning.device_profile import DeviceProfile
 from partitioner.planning.layout import Group, Layout
 from partitioner.planning.support import Support
-from partitioner.reasons import Reason
+from partitioner.reasons import CHOICES, Reason
 from partitioner.shapes.facts import Facts
 
 
@@ -43,7 +44,7 @@ def describe(
     blocks = _Blocks(support, costs, layout, engines).of(layout.groups)
     edges = [value for group in layout.ids for value in (*group.inputs, *group.outputs)]
     tensors = {name_of(value): _edge(value, facts) for value in (*model.graph.inputs, *edges)}
-    nodes = [node for group in layout.ids for node in group.nodes]
+    nodes = [node for group in layout.ids for node in group.as_run(group.nodes)]
     notes = sorted(
         [*model.notes, *facts.notes, *notes, *_placement_notes(layout)], key=lambda n: n.topic
     )
@@ -51,10 +52,7 @@ def describe(
         format=plans.FORMAT,
         producer=f"partitioner {partitioner.__version__}",
         blocks=blocks,
-        fallbacks=[
-            plans.Fallback(name_of(node), node.op_type, why.reason.value, why.detail)
-            for node, why in layout.fallbacks.items()
-        ],
+        fallbacks=_fallbacks(layout),
         summary=_summary(blocks, tensors, facts, layout, engines or {}),
         signature=model.signature,
         input_ranges=dict(facts.ranges),
@@ -87,7 +85,7 @@ class _Blocks:
         return [self._block(group) for group in groups]
 
     def _block(self, group: Group) -> plans.Block:
-        facts, own, backend = self.support.facts, group.own_nodes, group.backend
+        facts, own, backend = self.support.facts, group.as_run(group.own_nodes), group.backend
         block = plans.Block(
             id=self.layout.ids[group],
             device=backend.device,
@@ -104,7 +102,7 @@ class _Blocks:
                 plans.Branch(self.of(r.groups), _names(r.results)) for r in group.regions
             ]
             return block
-        block.flops = min(sum(self.costs.work(node).flops for node in own), 2**62)
+        block.flops = min(sum(self.costs.work(node).flops for node in group.own_nodes), 2**62)
         block.model = None if self.engines is None else model_file(block.id)
         if backend.on_gpu:
             block.ranges = facts.shape_ranges(group.inputs)
@@ -131,6 +129,28 @@ def _edge(value: ir.Value, facts: Facts) -> plans.EdgeTensor:
     fact = facts.of(value)
     shapes = fact.shape_range
     return plans.EdgeTensor(str(fact.kind), None if shapes is None else shapes.opt, fact.nbytes)
+
+
+def _fallbacks(layout: Layout) -> list[plans.Fallback]:
+    """A restored node takes a reason from its replacement: a refusal rather than a choice."""
+    originals = {new: old for group in layout.ids for new, old in group.originals.items()}
+    steps = defaultdict(list)
+    for node in layout.fallbacks:
+        steps[originals.get(node, node)].append(node)
+    found = []
+    for original, nodes in steps.items():
+        refused = [node for node in nodes if layout.fallbacks[node].reason not in CHOICES]
+        node = next((own for own in refused if own.name == original.name), (refused or nodes)[0])
+        why = layout.fallbacks[node]
+        cause = f"its rewrite needs {node.op_type}, and " * (
+            node.name != original.name and bool(refused)
+        )
+        found.append(
+            plans.Fallback(
+                name_of(original), original.op_type, why.reason.value, cause + why.detail
+            )
+        )
+    return found
 
 
 def _summary(

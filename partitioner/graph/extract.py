@@ -23,11 +23,13 @@ def extract(
     inputs: Mapping[ir.Value, Kind],
     outputs: Mapping[ir.Value, Kind],
     write_tensor: WriteTensor = write_inline,
+    *,
+    unlower_bodies: bool = False,
 ) -> onnx.ModelProto:
     """The same arguments always give the same bytes."""
     proto = onnx.ModelProto(producer_name="partitioner")
     proto.graph.name = "block"
-    writer = _Writer(model, {*inputs, *outputs})
+    writer = _Writer(model, {*inputs, *outputs}, unlower_bodies)
     writer.nodes(nodes, proto.graph)
     for ports, target in ((inputs, proto.graph.input), (outputs, proto.graph.output)):
         for value, kind in ports.items():
@@ -83,8 +85,8 @@ def _declare(target: onnx.ValueInfoProto, name: str, kind: Kind) -> None:
 
 
 class _Writer:
-    def __init__(self, model: Model, ports: set[ir.Value]) -> None:
-        self._model, self._ports = model, ports
+    def __init__(self, model: Model, ports: set[ir.Value], unlower_bodies: bool) -> None:
+        self._model, self._ports, self._unlower_bodies = model, ports, unlower_bodies
         self.constants: dict[ir.Value, ir.TensorProtocol] = {}
         self.domains = {""}
         self.calls_function = False
@@ -130,7 +132,8 @@ class _Writer:
     def _body(self, body: ir.Graph, target: onnx.GraphProto) -> None:
         target.name = "body"
         self._ports.update(body.outputs)
-        self.nodes(body, target)
+        nodes = self._model.originals(body, body.outputs).values() if self._unlower_bodies else body
+        self.nodes(dict.fromkeys(nodes), target)
         for values, ports in ((body.inputs, target.input), (body.outputs, target.output)):
             for value in values:
                 port = ports.add()

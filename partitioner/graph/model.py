@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,6 +23,13 @@ class Decline(NamedTuple):
     fault: str = ""  # what TensorRT gets wrong in this node, if the rule was to mend that
 
 
+class Lowered(NamedTuple):
+    """A node of the user's, and the nodes that compute the same in its place."""
+
+    original: ir.Node  # in no graph
+    replacement: Sequence[ir.Node]
+
+
 @dataclass(frozen=True)
 class Model:
     """Every graph is sorted and has no dead node. Names are unique across all scopes.
@@ -40,6 +47,7 @@ class Model:
     selection: Selection
     notes: Sequence[Note] = ()
     declines: Mapping[ir.Node, Decline] = field(default_factory=dict)
+    lowered: Mapping[ir.Node, Lowered] = field(default_factory=dict)  # by each new node
     serves: Mapping[ir.Node, ir.Node] = field(default_factory=dict)  # nodes added to mend another
     tests_for_nan: bool = False
     dequantised: bool = False  # whether `--dequantize` has changed anything
@@ -58,6 +66,22 @@ class Model:
         own = {value for node in nodes for value in node.outputs}
         read = (value for node in nodes for value in self.reads.of(node))
         return [v for v in dict.fromkeys(read) if v not in own and v.const_value is None]
+
+    def originals(
+        self, nodes: Iterable[ir.Node], needed: Iterable[ir.Value]
+    ) -> dict[ir.Node, ir.Node]:
+        """For each of the nodes, what ONNX Runtime should run in its place.
+
+        That is the user's own node, if all its replacement is here and no step of that is `needed`.
+        """
+        found, wanted = {node: node for node in nodes}, set(needed)
+        for node in found:
+            if (own := self.lowered.get(node)) and node is own.replacement[0]:
+                steps = {value for step in own.replacement for value in step.outputs}
+                is_whole = all(step in found for step in own.replacement)
+                if is_whole and wanted.isdisjoint(steps.difference(own.original.outputs)):
+                    found.update(dict.fromkeys(own.replacement, own.original))
+        return found
 
 
 class Names:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from partitioner.graph.model import Decline
-from partitioner.graph.nodes import bodies, detach, is_settled, walk
+from partitioner.graph.model import Decline, Lowered
+from partitioner.graph.nodes import LooseNode, bodies, detach, is_settled, walk
 from partitioner.ops.emit import Circumstances, Declined, Emitter, NewValues, Rule
 from partitioner.ops.registry import in_tensorrt, spec_of
 from partitioner.ops.rewrites import function_body
@@ -21,7 +22,8 @@ class Lowerer:
         self._around, self._model, self._dequantize = around, around.model, dequantize
         self.declines: dict[ir.Node, Decline] = {}
         self.serves: dict[ir.Node, ir.Node] = {}
-        self.dequantised = False
+        self.dequantised: set[ir.Node] = set()
+        self._originals: dict[ir.Node, ir.Node] = {}  # the user's node behind each new one
 
     def lower(self, node: ir.Node) -> tuple[Sequence[ir.Node], NewValues] | None:
         """The nodes that replace this one, and their results. None if it stays."""
@@ -35,7 +37,10 @@ class Lowerer:
             except Declined as declined:
                 self.declines[node] = Decline(str(declined), emitter.fault)
             if results is not None:
-                self.dequantised |= rule is spec_of(node).dequantizing
+                original = self._originals.get(node) or LooseNode(node, node.inputs, node.outputs)
+                self._originals.update(dict.fromkeys(emitter.nodes, original))
+                if rule is spec_of(node).dequantizing:
+                    self.dequantised.add(original)
                 if (successor := emitter.successor) is not None:
                     helpers = emitter.nodes[: emitter.nodes.index(successor)]
                     self.serves.update(dict.fromkeys(helpers, successor))
@@ -45,6 +50,32 @@ class Lowerer:
             if emitter.fault:
                 break
         return None
+
+    def undoable(self) -> dict[ir.Node, Lowered]:
+        """Ask last, since folding and pruning change the replacements."""
+        replacements = defaultdict(list)
+        for node in walk(self._model.graph):
+            if (original := self._originals.get(node)) and original not in self.dequantised:
+                replacements[original].append(node)
+        found = (self._lowered(original, nodes) for original, nodes in replacements.items())
+        return {node: own for own in found if own for node in own.replacement}
+
+    def _lowered(self, original: ir.Node, nodes: list[ir.Node]) -> Lowered | None:
+        """None if the original reads what is gone, or another node reads the replacement's steps."""
+        made: dict[str | None, ir.Value] = {
+            value.name: value for node in nodes for value in node.outputs if value.name
+        }
+        outputs = [
+            made.pop(old.name)
+            if old.name in made
+            else ir.Value(name=old.name and self._around.names.claim(old.name))
+            for old in original.outputs
+        ]
+        readers = {reader for step in made.values() for reader in step.consumers()}
+        missing = set(self._model.inputs_of([original])).difference(self._model.inputs_of(nodes))
+        if missing or not readers.issubset(nodes):
+            return None
+        return Lowered(LooseNode(original, original.inputs, outputs), nodes)
 
     def _rules(self, node: ir.Node) -> list[Rule]:
         spec = spec_of(node)

@@ -49,9 +49,10 @@ def simplify(model: Model, options: Options, *, fold: bool) -> Model:
         model,
         notes=[*model.notes, *([] if fold else [Note(Topic.FOLDING, _UNFOLDED)])],
         declines=lowerer.declines,
+        lowered=lowerer.undoable(),
         serves=lowerer.serves,
         tests_for_nan=bool(tested),
-        dequantised=lowerer.dequantised,
+        dequantised=bool(lowerer.dequantised),
     )
 
 

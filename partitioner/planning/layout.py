@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -32,11 +32,16 @@ class Group:
     outputs: Sequence[ir.Value] = ()
     regions: Sequence[Region] = ()
     halved: Set[ir.Node] = frozenset()  # these compute in float16
+    originals: Mapping[ir.Node, ir.Node] = field(default_factory=dict)  # see `Model.originals`
     kernel: dict[str, Any] | None = None
 
     @property
     def own_nodes(self) -> list[ir.Node]:
         return [node for node in self.nodes if node not in self.copied]
+
+    def as_run(self, nodes: Iterable[ir.Node]) -> list[ir.Node]:
+        """These nodes of the group, with the user's own in place of their replacements."""
+        return list(dict.fromkeys(self.originals.get(node, node) for node in nodes))
 
     @property
     def deciding(self) -> list[ir.Value]:

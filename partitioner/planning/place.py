@@ -179,7 +179,10 @@ class _Placer:
         if group.backend.has_engine and self.options.precision == "fp16":
             free = set(group.nodes) - support.float32.keys() - self.overrides.float32.keys()
             return replace(group, halved={n for n in free if computes_floats(n, support.facts)})
-        return group
+        if group.backend.on_gpu:
+            return group
+        needed = [*group.outputs, *support.facts.model.inputs_of(list(group.copied))]
+        return replace(group, originals=support.facts.model.originals(group.own_nodes, needed))
 
 
 def _mask(scope: Scope, chosen: Container[ir.Node]) -> Mask:

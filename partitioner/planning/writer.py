@@ -28,14 +28,24 @@ class OnnxWriter:
         )
 
     def as_onnx(
-        self, nodes: Iterable[ir.Node], inputs: Iterable[ir.Value], outputs: Iterable[ir.Value]
+        self,
+        nodes: Iterable[ir.Node],
+        inputs: Iterable[ir.Value],
+        outputs: Iterable[ir.Value],
+        *,
+        unlower_bodies: bool = False,
     ) -> onnx.ModelProto:
         """Its edges declare only what holds for every feed, so it also runs out of range."""
         ins, outs = ({v: self.facts.of(v).kind for v in values} for values in (inputs, outputs))
-        return extract(self.facts.model, nodes, ins, outs, self.store.write)
+        return extract(
+            self.facts.model, nodes, ins, outs, self.store.write, unlower_bodies=unlower_bodies
+        )
 
     def model_of(self, group: Group) -> tuple[onnx.ModelProto, Sequence[ir.Node]]:
         """The group's model or twin, and the group's node behind each node of that."""
+        if not group.backend.on_gpu:
+            nodes = group.as_run(group.nodes)
+            return self.as_onnx(nodes, group.inputs, group.outputs, unlower_bodies=True), nodes
         owners = self._halver.halve(group)
         return self.as_onnx(owners, group.inputs, group.outputs), list(owners.values())
 
