@@ -33,9 +33,11 @@ class Lowerer:
         for rule in rules:
             emitter, results = Emitter(self._around, node), None
             try:
+                emitter.needs_opset(_MICROSOFT_OPSET if node.domain == MICROSOFT else 1)
                 results = rule(emitter)
             except Declined as declined:
-                self.declines[node] = Decline(str(declined), emitter.fault)
+                if emitter.fault or rule not in spec_of(node).mends:
+                    self.declines[node] = Decline(str(declined), emitter.fault)
             if results is not None:
                 original = self._originals.get(node) or LooseNode(node, node.inputs, node.outputs)
                 self._originals.update(dict.fromkeys(emitter.nodes, original))
@@ -61,7 +63,7 @@ class Lowerer:
         return {node: own for own in found if own for node in own.replacement}
 
     def _lowered(self, original: ir.Node, nodes: list[ir.Node]) -> Lowered | None:
-        """None if the original reads what is gone, or another node reads the replacement's steps."""
+        """None if the original reads what is gone, or other nodes read the replacement's steps."""
         made: dict[str | None, ir.Value] = {
             value.name: value for node in nodes for value in node.outputs if value.name
         }
@@ -88,8 +90,6 @@ class Lowerer:
     def _is_left_alone(self, node: ir.Node) -> bool:
         model = self._model
         if is_settled(node) or node.op_identifier() in model.functions:
-            return True
-        if node.domain == MICROSOFT and model.opsets[""] < _MICROSOFT_OPSET:
             return True
         inside = (inner for body in bodies(node) for inner in walk(body))
         return bool(model.selection.exclusion(node)) or any(map(self._keeps_its_owner_out, inside))

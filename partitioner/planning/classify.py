@@ -38,7 +38,8 @@ class _Judge:
         if found := self._by_rule(node, shapes_known=True):
             return found
         if words := self._prober.objection(node):
-            return Rejection(Reason.CONTROL_FLOW if bodies(node) else Reason.OPERATOR, words)
+            reason = Reason.CONTROL_FLOW if bodies(node) else Reason.OPERATOR
+            return Rejection(reason, self._rules.explained(node, words))
         return None
 
     def _by_rule(self, node: ir.Node, *, shapes_known: bool) -> Rejection | None:

@@ -38,6 +38,15 @@ class Rules:
                 return Rejection(reason, words)
         return None
 
+    def explained(self, node: ir.Node, problem: str) -> str:
+        """The problem, and why the rule that could have removed it has declined."""
+        decline = self.facts.model.declines.get(node)
+        return (
+            f"{problem}; it is not rewritten, since {decline.why}"
+            if decline and decline.why
+            else problem
+        )
+
     def value_problem(self, node: ir.Node, value: ir.Value) -> str | None:
         return self._type(node, value) or self._rank(value) or self._range(value)
 
@@ -52,7 +61,7 @@ class Rules:
                 "an engine cannot reproduce ONNX Runtime's seeding of random numbers",
             )
         if not node.domain and spec.attributes is None:
-            yield Reason.OPERATOR, f"TensorRT has no {node.op_type} operator"
+            yield Reason.OPERATOR, self.explained(node, f"TensorRT has no {node.op_type} operator")
         if self.facts.opset > NEWEST_OPSET:
             words = f"opset {self.facts.opset} is newer than {NEWEST_OPSET}"
             yield Reason.MISTRANSLATED, f"{words}, the last one checked against TensorRT"
@@ -65,8 +74,8 @@ class Rules:
             yield from ((Reason.RANK, self._rank(value)) for value in values)
             yield from ((Reason.RANGE, self._range(value)) for value in values)
             yield Reason.RANK, self._branch_ranks(node)
-        if decline := model.declines.get(node):
-            yield Reason.MISTRANSLATED, decline.fault
+        if (decline := model.declines.get(node)) and decline.fault:
+            yield Reason.MISTRANSLATED, self.explained(node, decline.fault)
         for refusal in filter(self._affects_this_release, spec.refusals):
             yield Reason.MISTRANSLATED, refusal.finds(Operands(self.facts, node))
 
@@ -77,8 +86,7 @@ class Rules:
             return "it calls a local function that could not be inlined"
         if self.has_plugins and schema(node.op_type, "", NEWEST_OPSET) is None:
             return None
-        name = f"{node.domain}::{node.op_type}"
-        return f"{name} is not a standard operator, and no rule lowers this form of it"
+        return self.explained(node, f"{node.domain}::{node.op_type} is not a standard operator")
 
     def _type(self, node: ir.Node, value: ir.Value) -> str | None:
         kind, spec = self.facts.of(value).kind, spec_of(node)

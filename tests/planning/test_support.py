@@ -1,5 +1,8 @@
 """Which nodes TensorRT takes, and how it is asked."""
 
+import re
+
+import numpy as np
 import onnxruntime_extensions
 import pytest
 
@@ -78,3 +81,35 @@ def test_a_microsoft_operator_keeps_its_opset(build):
     bundle, plan = build(proto)
     assert (reasons(plan), plan.summary.engines) == ({"b": "domain"}, 2)
     check(bundle, proto, {"x": f32([[[2, 0], [1, 4]]])})
+
+
+@pytest.mark.parametrize(
+    ("call", "opset", "reason", "words"),
+    [
+        (
+            "com.microsoft.FusedMatMul<transBatchA=1, transBatchB=1>(x, x)",
+            17,
+            "domain",
+            "FusedMatMul is not a standard operator; it is not rewritten, since .*transBatchA=1",
+        ),
+        ("com.microsoft.Gelu(x)", 10, "domain", "since that takes opset 11, and the model has 10$"),
+        ("com.microsoft.Inverse(x)", 17, "domain", "Inverse is not a standard operator$"),
+        ("Det(x)", 17, "operator", "^TensorRT has no Det operator$"),
+        ("CenterCropPad(d, s)", 18, "operator", r"since 'd' is tensor\(double\), which an engine"),
+        ("Clip(x, v, v)", 17, None, None),
+    ],
+)
+def test_a_rule_that_declines_gives_the_node_its_reason(call, opset, reason, words):
+    text = f"(float[2,2,2] x, double[2] d, float v) => (y) {{ y = {call} }}"
+    plan = partitioner.plan(model(text, opset, s=np.array([1])), strategy="fewest")
+    assert [own.reason for own in plan.fallbacks] == ([reason] if reason else [])
+    assert all(re.search(words, own.detail) for own in plan.fallbacks)
+
+
+def test_a_mend_that_declines_names_the_fault_and_its_own_limit():
+    text = "(float[4] x) => (y, m) { y, m = Dropout(x) }"
+    fallback = partitioner.plan(model(text, 9), strategy="fewest").fallbacks[0]
+    assert (fallback.reason, fallback.detail) == (
+        "mistranslated",
+        "TensorRT's mask is x == x; it is not rewritten, since that takes opset 10, and the model has 9",
+    )
