@@ -8,6 +8,6 @@ python3 -m venv "$venv"
 "$venv/bin/python" -m pip wheel --quiet --no-deps --wheel-dir "$wheels" "$(realpath "$source")"
 "$venv/bin/python" -m pip install --quiet "$(ls "$wheels"/*.whl)$extras"
 if [ "$kind" = runtime ]; then
-  "$venv/bin/python" -m pip uninstall --quiet --yes scipy onnx-ir sympy mpmath
+  "$venv/bin/python" -m pip uninstall --quiet --yes scipy onnx-shape-inference onnx-ir sympy mpmath
 fi
 rm -r "$wheels"

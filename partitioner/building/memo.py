@@ -114,5 +114,7 @@ def code_digest() -> bytes:
     """Another version of our code, or of a library, may plan or check differently."""
     folders = [Path(package.__file__ or "").parent for package in (partitioner, engines, kernels)]
     files = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
-    versions = map(importlib.metadata.version, ("onnx", "onnx-ir", "numpy", "scipy"))
+    versions = map(
+        importlib.metadata.version, ("onnx", "onnx-ir", "onnx-shape-inference", "numpy", "scipy")
+    )
     return " ".join([onnx_runtime.VERSION, *versions, *map(sha256, files)]).encode()

@@ -34,7 +34,7 @@ class WeightStore:
             return
         if id(tensor) not in self._names:
             self._names[id(tensor)] = tensor, self._store(tensor)
-        _describe(tensor, target)
+        write_header(tensor, target)
         target.data_location = onnx.TensorProto.EXTERNAL
         target.external_data.add(key="location", value=f"{WEIGHTS}/{self._names[id(tensor)][1]}")
         target.external_data.add(key="length", value=str(tensor.nbytes))
@@ -50,14 +50,14 @@ class WeightStore:
 
 
 def write_inline(tensor: ir.TensorProtocol, target: onnx.TensorProto) -> None:
-    _describe(tensor, target)
+    write_header(tensor, target)
     if tensor.dtype == ir.DataType.STRING:
         target.string_data.extend(ir.serde.serialize_tensor(tensor).string_data)
     else:
         target.raw_data = b"".join(_chunks(tensor))
 
 
-def _describe(tensor: ir.TensorProtocol, target: onnx.TensorProto) -> None:
+def write_header(tensor: ir.TensorProtocol, target: onnx.TensorProto) -> None:
     target.data_type = tensor.dtype
     target.dims.extend(tensor.shape.numpy())
 

@@ -15,7 +15,9 @@ from partitioner.graph.model import Model
 from partitioner.graph.nodes import small_data
 from partitioner.graph.opsets import schema
 from partitioner.graph.weights import write_inline
+from partitioner.model.ranks import contrib_kinds
 from partitioner.ops.registry import spec_of
+from partitioner.ops.spec import MICROSOFT
 from partitioner.tensors.kinds import UNKNOWN, Kind, kind_of
 
 
@@ -32,7 +34,12 @@ class Inference:
             None if value is None else (self._model.kind(value), small_data(value))
             for value in node.inputs
         )
-        key = node.op_identifier(), attribute_key(node), operands, len(node.outputs)
+        key = (
+            node.op_identifier(),
+            attribute_key(node),
+            operands,
+            tuple(bool(v.name) for v in node.outputs),
+        )
         if key not in self._known:
             self._known[key] = self._infer(node)
         return [
@@ -44,10 +51,11 @@ class Inference:
         model, nothing = self._model, [UNKNOWN] * len(node.outputs)
         definition = schema(node.op_type, node.domain, model.opsets.get(node.domain, 1))
         proto, types = anonymous(model, node)
-        if definition is None or node.op_identifier() in model.functions:
+        typed = all(kind.WhichOneof("value") for kind in types.values())
+        if not typed or node.op_identifier() in model.functions:
             return nothing
-        if not all(kind.WhichOneof("value") for kind in types.values()):
-            return nothing
+        if definition is None:
+            return contrib_kinds(model, node) if node.domain == MICROSOFT else nothing
         data: dict[str, onnx.TensorProto] = {}
         for name, value in zip(proto.input, node.inputs, strict=True):
             if value and value.const_value is not None and small_data(value) is not None:

@@ -26,6 +26,7 @@ from partitioner.model.fold import ConstantFolder
 from partitioner.model.infer import Inference, declared, either
 from partitioner.model.lower import Lowerer
 from partitioner.model.nan import tested_values
+from partitioner.model.ranks import carried_kinds
 from partitioner.model.structure import prune
 from partitioner.notes import Note, Topic
 from partitioner.ops.emit import Circumstances, NewValues
@@ -133,6 +134,8 @@ class _Pass:
             for index, value in enumerate(node.inputs):
                 if value is not None and not found[index].known:
                     found[index] = self._model.kind(value).shapeless()
+            if node.op_type == "Loop" and (carried := carried_kinds(self._model, node)):
+                found[2:] = carried
         return found
 
     def _results(self, node: ir.Node) -> list[Kind]:
