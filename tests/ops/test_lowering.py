@@ -329,3 +329,15 @@ def test_dequantizing_covers_onnx_runtimes_fused_products(fused):
     graph, result = lowered(proto, dequantize=True)
     assert [node.op_type for node in graph] == ["MatMul", "Add"]
     assert_same(reference(result, {"x": noise(2, 8)}), reference(proto, {"x": noise(2, 8)}), 0.03)
+
+
+@pytest.mark.parametrize("count", ["n", "three"])
+def test_a_loop_with_no_condition_whose_body_reads_one_builds(build, count):
+    text = f"""(float[2] x, int64 n) => (y) {{
+        y = Loop({count}, , x)<body = b(int64 i, bool go, float[2] v) => (bool on, float[2] w) {{
+            on = Identity(go)  w = Tanh(v)
+        }}>
+    }}"""
+    bundle, plan = build(proto := model(text, three=np.array(3)))
+    assert (plan.summary.engines, plan.fallbacks) == (1, [])
+    check(bundle, proto, {"x": noise(2), "n": np.array(3)})

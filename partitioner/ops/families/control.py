@@ -60,7 +60,18 @@ def _loop_limits(e: Emitter) -> NewValues | None:
         count = rewrites.clamped(e, count, 0, rewrites.INT32_MAX)
     if not e.fault:
         return None
+    condition = condition or e.const(True, bool)  # no other rule will see the new node
     results = e.amended([count, condition, *carried])
+    e.settled(results[0])
+    return results
+
+
+def _explicit_condition(e: Emitter) -> NewValues | None:
+    """TensorRT's parser gives a body no condition to read unless the Loop has one."""
+    count, condition, *carried = e.node.inputs
+    if condition is not None or not e.attribute("body").inputs[1].uses():
+        return None
+    results = e.amended([count, e.const(True, bool), *carried])
     e.settled(results[0])
     return results
 
@@ -92,6 +103,7 @@ OPS = [
         attributes="body",
         refusals=[Refusal(_early_exit)],
         mends=[_loop_limits],
+        lowering=_explicit_condition,
         trips=_known_trips,
         sweep="loop",
     ),
