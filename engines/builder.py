@@ -143,6 +143,10 @@ def _compare(request: Request, inputs: list[Any], outputs: list[Any]) -> None:
             raise Refused(
                 f"{tensor.name} decides a size, and only integers can do so from outside an engine"
             )
+        if tensor.is_shape_tensor and 0 in tuple(tensor.shape):
+            raise Refused(
+                f"{tensor.name} decides a size, and TensorRT takes no range for an empty one"
+            )
         if tensor.is_shape_tensor and (
             tensor.name not in request.values or -1 in tuple(tensor.shape)
         ):

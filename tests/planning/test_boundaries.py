@@ -109,3 +109,12 @@ def test_float64_keeps_its_digits(build):
     bundle, plan = build(proto)
     assert reasons(plan)["a"] == "type"
     assert check(bundle, proto, {"x": np.array([1e-12])})[0].tolist() == [-(1 + 1e-12)]
+
+
+@pytest.mark.parametrize("call", ["ConstantOfShape(s)", "Expand(x, s)", "Reshape(x, s)"])
+def test_an_empty_list_of_sizes_from_outside_does_not_stop_the_build(build, call):
+    proto = model(f"(float x, int64[0] s) => (y, z) {{ y = {call}  z = Abs(x) }}")
+    feed = {"x": np.array(-2, np.float32), "s": np.zeros(0, np.int64)}
+    bundle, plan = build(proto, samples=[feed])
+    assert plan.summary.engines == 1
+    check(bundle, proto, feed)
