@@ -43,7 +43,7 @@ FLAGS = {
 }
 FIELDS = {
     "": "format producer blocks fallbacks summary signature input_ranges tensors origins lower_bound_path settings toolchain advice notes",
-    "blocks": """id device nodes inputs outputs engine model ranges value_ranges range_basis shape_inputs capturable ops
+    "blocks": """id device nodes inputs outputs engine model ranges value_ranges range_basis output_shapes shape_inputs capturable ops
         copied_nodes float32_nodes flops kernel condition branches checked check_note""",
     "fallbacks": "node op reason detail",
     "summary": "engines engine_lower_bound gpu_flop_share transfer_bytes cache_hits transfers boundary_bytes predicted_latency_us predicted_cpu_latency_us",

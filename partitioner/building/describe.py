@@ -111,6 +111,7 @@ class _Blocks:
                     "sampled" if facts.of(value).sampled else "proven"
                 )
         if backend.has_engine:
+            block.output_shapes = [facts.certain_shape(value) for value in group.outputs]
             block.value_ranges = facts.value_ranges(group.inputs)
             for node in own:
                 if why := self.layout.overrides.float32.get(node) or self.support.float32.get(node):

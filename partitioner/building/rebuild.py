@@ -75,7 +75,12 @@ def build_engines(
 def request_of(bundle: Bundle, block: Block, *, keep_edge_names: bool = False) -> NamedRequest:
     twin, config = onnx.ModelProto.FromString(bundle.model(block)), bundle.plan.settings
     return assemble_request(
-        twin, config, block.ranges, block.value_ranges, keep_edge_names=keep_edge_names
+        twin,
+        config,
+        block.ranges,
+        block.value_ranges,
+        block.output_shapes,
+        keep_edge_names=keep_edge_names,
     )
 
 

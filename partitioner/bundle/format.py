@@ -36,6 +36,7 @@ class Block(msgspec.Struct, kw_only=True):
     ranges: dict[str, Range] = {}
     value_ranges: dict[str, Range] = {}
     range_basis: dict[str, Literal["proven", "sampled"]] = {}
+    output_shapes: list[list[int | None]] = []  # of an engine, at the opt shapes, where certain
     shape_inputs: list[str] = []  # the engine reads their values on the host
     capturable: bool = False
     ops: list[str] = []  # one per node

@@ -64,6 +64,8 @@ def _block_problem(plan: Plan, block: Block) -> str | None:
     if set(block.ranges) != set(block.inputs) or not with_values:
         return "lacks the range of an input"
     ranges = [*block.ranges.values(), *block.value_ranges.values()]
+    if len(block.output_shapes) not in (0, len(block.outputs)):
+        return "has output shapes that do not fit it"
     if any(not len(own.min) == len(own.opt) == len(own.max) for own in ranges):
         return "has a malformed range"
     return None

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from partitioner.engines.assemble import NamedRequest, assemble_request
 from partitioner.engines.request import BuilderConfig, builder_fields
 from partitioner.graph.extract import extract
-from partitioner.graph.symbolic import data_sources, is_sampled, opt
 from partitioner.graph.weights import WeightStore
 from partitioner.options import Options
 from partitioner.planning.halving import Halver
@@ -58,11 +57,5 @@ class OnnxWriter:
         build: bool = True,
     ) -> NamedRequest:
         shapes, values = self.facts.shape_ranges(inputs), self.facts.value_ranges(inputs)
-        expected = [self._certain_shape(value) for value in outputs]
+        expected = [self.facts.certain_shape(value) for value in outputs]
         return assemble_request(twin, self.config, shapes, values, expected, build=build)
-
-    def _certain_shape(self, value: ir.Value) -> list[int | None]:
-        return [
-            None if data_sources([size]) or is_sampled([size]) else max(opt(size), 0)
-            for size in self.facts.of(value).shape or ()
-        ]

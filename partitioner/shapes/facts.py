@@ -10,7 +10,7 @@ import onnx_ir as ir
 from partitioner.graph.fact import Fact
 from partitioner.graph.model import Model
 from partitioner.graph.nodes import name_of, operand, written
-from partitioner.graph.symbolic import data_sources
+from partitioner.graph.symbolic import data_sources, is_sampled, opt
 from partitioner.notes import Note
 from partitioner.ops.registry import spec_of
 from partitioner.tensors.ranges import Range
@@ -44,6 +44,13 @@ class Facts:
 
     def value_ranges(self, values: Iterable[ir.Value]) -> dict[str, Range]:
         return {name_of(value): own for value in values if (own := self.of(value).value_range)}
+
+    def certain_shape(self, value: ir.Value) -> list[int | None]:
+        """At the opt shapes, with None for a size that data decides or that was only observed."""
+        return [
+            None if data_sources([size]) or is_sampled([size]) else max(opt(size), 0)
+            for size in self.of(value).shape or ()
+        ]
 
     def size_sources(self, values: Iterable[ir.Value]) -> frozenset[Hashable]:
         """The values whose data decides the sizes of these."""
