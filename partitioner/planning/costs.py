@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 import onnx_ir as ir
 
@@ -46,6 +48,13 @@ class CostModel:
             self._priced[graph] = scope, self._price(scope)
         return self._priced[graph]
 
+    def copies_ns(self, values: Iterable[ir.Value]) -> int:
+        sizes = [min(self._facts.of(value).nbytes, LARGEST) for value in values]
+        return int(self._copy(np.array(sizes, np.int64)).sum())
+
+    def _copy(self, nbytes: Ints) -> Ints:
+        return _whole(1e3 * self.profile.copy_us + nbytes / self.profile.copy_gbytes_per_s)
+
     def _price(self, scope: Scope) -> Costs:
         """A rate in G per second is also a rate per nanosecond."""
         dag, rates, nbytes = scope.dag, self.profile, scope.dag.nbytes
@@ -71,7 +80,7 @@ class CostModel:
         return Costs(
             cpu=_whole(np.where(scope.constant, 0, cpu)),
             gpu=_whole(np.where(scope.constant | scope.arithmetic, 0, gpu)),
-            copy=_whole(1e3 * rates.copy_us + nbytes / rates.copy_gbytes_per_s),
+            copy=self._copy(nbytes),
             leave=_whole(stored + unfused * fused),
             engine=int(engine),
             cpu_block=int(1e3 * rates.cpu_block_us),

@@ -63,8 +63,13 @@ class Layout:
     overrides: Overrides  # with which it was placed
     fallbacks: Mapping[ir.Node, Rejection]
     witnesses: Sequence[ir.Node]  # one per engine that any plan needs
-    predicted_ns: int
+    blocks_ns: int  # the predicted time of the groups, without the copies
+    copies_ns: int
     cpu_ns: int  # predicted with nothing offloaded
+
+    @property
+    def predicted_ns(self) -> int:
+        return self.blocks_ns + self.copies_ns
 
     @cached_property
     def ids(self) -> dict[Group, str]:

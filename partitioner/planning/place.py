@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from partitioner import residency
 from partitioner.backends import HOST_CONTROL, KERNEL, ONNX_RUNTIME, TENSORRT
 from partitioner.detector import strategies
 from partitioner.detector.dag import Grouping, Mask
@@ -74,11 +75,13 @@ class _Placer:
             for region in opened.get(group.nodes[0], ()):
                 fallbacks |= region.fallbacks
                 witnesses += region.witnesses
-        predicted, on_cpu = (
-            predict(scope.dag, grouping, costs),
-            int(whole.cpu.sum()) + whole.cpu_block,
-        )
-        return Layout(groups, self.overrides, fallbacks, witnesses, predicted, on_cpu)
+
+        # The detector had to estimate the copies. Now that the groups exist, they can be counted.
+        copies_ns = self.costs.copies_ns(residency.copies(groups, scope.outputs))
+        blocks_ns = predict(scope.dag, grouping, replace(costs, copy=0 * costs.copy))
+        blocks_ns -= sum(region.copies_ns for inner in opened.values() for region in inner)
+        cpu_ns = int(whole.cpu.sum()) + whole.cpu_block
+        return Layout(groups, self.overrides, fallbacks, witnesses, blocks_ns, copies_ns, cpu_ns)
 
     def _rejections(self, scope: Scope) -> Rejections:
         nodes, overrides = scope.nodes, self.overrides
