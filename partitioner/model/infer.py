@@ -5,17 +5,19 @@ Declared shapes of inner values are ignored: exporters leave stale ones behind.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import dataclasses
+from collections import ChainMap
+from collections.abc import Hashable, Sequence
 
 import onnx
 import onnx_ir as ir
 
 from partitioner.graph.extract import anonymous, attribute_key
 from partitioner.graph.model import Model
-from partitioner.graph.nodes import small_data
+from partitioner.graph.nodes import bodies, small_data
 from partitioner.graph.opsets import schema
 from partitioner.graph.weights import write_inline
-from partitioner.model.ranks import contrib_kinds
+from partitioner.model.contrib import contrib_kinds
 from partitioner.ops.registry import spec_of
 from partitioner.ops.spec import MICROSOFT
 from partitioner.tensors.kinds import UNKNOWN, Kind, kind_of
@@ -74,6 +76,21 @@ class Inference:
             kind if kind.dims is None else kind._replace(dims=trust(node, shapes, kind.dims))
             for kind in kinds
         ]
+
+
+def keeps_ranks(model: Model, body: ir.Graph, inputs: Sequence[Kind]) -> bool:
+    """Whether a Loop's body, given such inputs, returns its carried values as it got them.
+
+    onnx-shape-inference cannot be asked: it gives Unique, Squeeze and PRelu wrong ranks.
+    """
+    supposed = dict(zip(body.inputs, inputs, strict=True))
+    trial = dataclasses.replace(model, kinds=ChainMap(supposed, model.kinds))  # type: ignore[arg-type]
+    inference = Inference(trial)
+    for node in body:
+        if not bodies(node):
+            supposed.update(zip(node.outputs, inference.kinds(node), strict=True))
+    returned = [trial.kind(value).sizeless() for value in body.outputs[1 : len(inputs) - 1]]
+    return returned == list(inputs[2:])
 
 
 def declared(value: ir.Value) -> Kind:

@@ -54,7 +54,7 @@ class Lowerer:
         return None
 
     def undoable(self) -> dict[ir.Node, Lowered]:
-        """Ask last, since folding and pruning change the replacements."""
+        """The rewrites that can be undone, by each new node. Call this after pruning."""
         replacements = defaultdict(list)
         for node in walk(self._model.graph):
             if (original := self._originals.get(node)) and original not in self.dequantised:

@@ -23,10 +23,9 @@ from partitioner.graph.nodes import (
     written,
 )
 from partitioner.model.fold import ConstantFolder
-from partitioner.model.infer import Inference, declared, either
+from partitioner.model.infer import Inference, declared, either, keeps_ranks
 from partitioner.model.lower import Lowerer
 from partitioner.model.nan import tested_values
-from partitioner.model.ranks import carried_kinds
 from partitioner.model.structure import prune
 from partitioner.notes import Note, Topic
 from partitioner.ops.emit import Circumstances, NewValues
@@ -134,9 +133,22 @@ class _Pass:
             for index, value in enumerate(node.inputs):
                 if value is not None and not found[index].known:
                     found[index] = self._model.kind(value).shapeless()
-            if node.op_type == "Loop" and (carried := carried_kinds(self._model, node)):
-                found[2:] = carried
+            if node.op_type == "Loop":
+                return self._with_carried_ranks(node, body, found)
         return found
+
+    def _with_carried_ranks(self, loop: ir.Node, body: ir.Graph, found: list[Kind]) -> list[Kind]:
+        """Carried values have the ranks that they start with, if every iteration keeps those."""
+        for node in body:  # axes and shapes often stand in these
+            if node.op_type == "Constant" and (tensors := self._folder.fold(node)) is not None:
+                self._freeze(body, node, tensors)
+        first = [self._model.kind(value).sizeless() for value in filter(None, loop.inputs[2:])]
+        ranked = [*found[:2], *first]
+        return (
+            ranked
+            if len(ranked) == len(found) and keeps_ranks(self._model, body, ranked)
+            else found
+        )
 
     def _results(self, node: ir.Node) -> list[Kind]:
         kinds = [[self._model.kind(value) for value in body.outputs] for body in bodies(node)]

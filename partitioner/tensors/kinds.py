@@ -32,6 +32,10 @@ class Kind(NamedTuple):
             return None
         return self.dims  # type: ignore[return-value]
 
+    def sizeless(self) -> Kind:
+        """With its rank alone."""
+        return self._replace(dims=self.dims and (None,) * len(self.dims))
+
     def shapeless(self) -> Kind:
         return self._replace(dims=None)
 

@@ -67,7 +67,10 @@ def loop(step, opset=17):
         ("w = Tanh(v)", (None, None)),
         ("w = Concat<axis=0>(v, x)", (None, None)),
         ("w = Unsqueeze(v, zero)", None),
+        ("a = Constant<value_ints=[0]>()  u = Unsqueeze(v, a)  w = Squeeze(u, a)", (None, None)),
         ("w = Squeeze(v)", None),
+        ("u = Unsqueeze(x, zero)  w = PRelu(v, u)", None),
+        ("u = Unsqueeze(x, zero)  w = Unique<axis=0>(u)", None),
         ("w = ReduceSum<keepdims=0>(v)", None),
         ("w = If(go)<then_branch=a()=>(p){p=Abs(v)}, else_branch=e()=>(q){q=my.F(v)}>", None),
     ],
@@ -82,3 +85,19 @@ def test_a_mend_that_needs_a_rank_works_in_a_loop(build):
     bundle, plan = build(proto := loop("w = LogSoftmax(v)", 11), dims={"N": "1:2:4"})
     assert (plan.summary.engines, plan.fallbacks) == (1, [])
     check(bundle, proto, {"x": noise(2, 3), "n": i64(2)})
+
+
+@pytest.mark.parametrize("step", ["w = Unique<axis=0>(q)", "w = PRelu(v, q)", "w = Add(v, q)"])
+def test_a_rank_that_changes_is_not_folded(build, step):
+    text = f"""(float[3] x, float[2,3] q) => (ranks) {{
+        y, ranks = Loop(three, yes, x)<body = b(int64 i, bool go, v) => (bool on, w, int64 rank) {{
+            on = Identity(go)  {step}  s = Shape(v)  rank = Size(s)
+        }}>
+    }}"""
+    bundle, _ = build(proto := model(text, three=i64(3), yes=np.array(True)))
+    assert check(bundle, proto, {"x": noise(3), "q": noise(2, 3)})[0].tolist() == [1, 2, 2]
+
+
+def test_a_contrib_operator_with_no_rule_does_not_stop_the_next_being_lowered(build):
+    text = "(float[2,2] x) => (y) { i = com.microsoft.Inverse(x)  y = com.microsoft.Gelu(i) }"
+    assert [own.op for own in build(model(text))[1].fallbacks] == ["Inverse"]

@@ -1,0 +1,61 @@
+"""The types and ranks of com.microsoft operators, which ONNX's own inference does not know.
+
+onnx-shape-inference gives them. Its sizes are not taken, and ONNX Runtime confirms its types.
+"""
+
+from __future__ import annotations
+
+import math
+
+import onnx
+import onnx_ir as ir
+import onnx_shape_inference as library
+
+from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel
+from partitioner.graph.extract import extract
+from partitioner.graph.model import Model
+from partitioner.graph.nodes import SMALL, name_of, written
+from partitioner.graph.weights import write_header, write_inline
+from partitioner.tensors.kinds import UNKNOWN, Kind, kind_of, parse_type
+
+
+def contrib_kinds(model: Model, node: ir.Node) -> list[Kind]:
+    """One per output."""
+    proto = _alone(model, node)
+    try:
+        types = OrtModel(proto.SerializeToString(), OrtConfig(optimise=False, threads=1)).types
+    except OrtError:
+        return [UNKNOWN] * len(node.outputs)
+    kinds = {name: parse_type(text) for name, text in types.items()}
+    if all(
+        model.kind(value).dims is not None for value in filter(None, node.inputs)
+    ):  # or it guesses
+        kinds |= {
+            name: own for name, own in _ranked(proto).items() if own.shapeless() == kinds[name]
+        }
+    return [kinds.get(name_of(value), UNKNOWN) for value in node.outputs]
+
+
+def _alone(model: Model, node: ir.Node) -> onnx.ModelProto:
+    """The node as a model, with its large constants turned into inputs."""
+    inputs = {value: model.kind(value) for value in model.inputs_of([node])}
+    proto = extract(model, [node], inputs, dict.fromkeys(written(node), UNKNOWN), _write_if_small)
+    for tensor in [own for own in proto.graph.initializer if math.prod(own.dims) > SMALL]:
+        port = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        proto.graph.input.append(port)
+        proto.graph.initializer.remove(tensor)
+    return proto
+
+
+def _write_if_small(tensor: ir.TensorProtocol, target: onnx.TensorProto) -> None:
+    (write_inline if tensor.size <= SMALL else write_header)(tensor, target)
+
+
+def _ranked(proto: onnx.ModelProto) -> dict[str, Kind]:
+    copy = ir.serde.deserialize_model(proto)
+    try:
+        library.infer_symbolic_shapes(copy, warn_on_missing=False)
+    except (library.OpUsageError, library.ShapeInferenceError):
+        return {}
+    ports = map(ir.serde.serialize_value, copy.graph.outputs)
+    return {port.name: kind_of(port.type).sizeless() for port in ports}
