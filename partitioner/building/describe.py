@@ -24,6 +24,8 @@ from partitioner.planning.support import Support
 from partitioner.reasons import CHOICES, Reason
 from partitioner.shapes.facts import Facts
 
+_OF_AN_OPERATOR = (Reason.OPERATOR, Reason.MISTRANSLATED, Reason.BUILD_FAILED, Reason.WRONG_RESULT)
+
 
 def settings_of(options: Options, config: BuilderConfig, profile: DeviceProfile) -> plans.Settings:
     chosen = options.strategy, options.precision, options.dequantize
@@ -143,9 +145,8 @@ def _fallbacks(layout: Layout) -> list[plans.Fallback]:
         refused = [node for node in nodes if layout.fallbacks[node].reason not in CHOICES]
         node = next((own for own in refused if own.name == original.name), (refused or nodes)[0])
         why = layout.fallbacks[node]
-        cause = f"its rewrite needs {node.op_type}, and " * (
-            node.name != original.name and bool(refused)
-        )
+        blames_step = node.name != original.name and why.reason in _OF_AN_OPERATOR
+        cause = f"its rewrite needs {node.op_type}, and " if blames_step else ""
         found.append(
             plans.Fallback(
                 name_of(original), original.op_type, why.reason.value, cause + why.detail

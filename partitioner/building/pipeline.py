@@ -48,7 +48,7 @@ def run_stages(
     dry: bool,
     fold: bool = True,
 ) -> Planned:
-    """The whole pipeline. A dry run builds no engine."""
+    """From a file to a plan. A dry run builds no engine."""
     profile, store = read_profile(options.device_profile), WeightStore(pool.models)
     warner.progress("Loading the model")
     model = normalise(source, options, fold=fold)
@@ -124,8 +124,10 @@ def build(model: Source, output: PathLike, **options: Any) -> Plan:
 def _advised_plan(
     source: Source, options: Options, pool: BuildPool, warner: Warner, *, dry: bool
 ) -> Plan:
-    """Folding can show ONNX Runtime's checks a flaw that no run would meet, such as one in a branch
-    that is never taken. If it loads the model but not our pieces, nothing is folded.
+    """Run the stages, and add advice.
+
+    If ONNX Runtime loads the user's model but refuses a block, they run again without folding,
+    which can expose a flaw that no run would meet, such as one in a branch that is never taken.
     """
     stages = partial(run_stages, source, pool=pool)
     try:

@@ -66,7 +66,7 @@ class Realiser:
         return {group: Built(outcomes[group], checks[group]) for group in groups}
 
     def _unparsable(self, groups: list[Group]) -> Failures:
-        """A repair changes its neighbours too, so find the likely failures before building them."""
+        """Parse the likely failures first: a repair regroups nodes, and wastes finished engines."""
         sized_by_data = self._writer.facts.sized_by_data
         risky = [g for g in groups if len(groups) > 1 and any(map(sized_by_data, g.nodes))]
         return {group: own for group in risky if (own := self._probe(group, build=False))}

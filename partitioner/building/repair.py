@@ -102,7 +102,7 @@ class _Search:
         return self.attempt(part)
 
     def _confirmed(self, suspects: Sequence[ir.Node], known: Rejections) -> Rejections:
-        """The `known` nodes, and each suspect that makes its nearest ancestors fail."""
+        """The `known` nodes, and each suspect whose nearest ancestors build only without it."""
         position = {node: index for index, node in enumerate(self.group.nodes)}
         found = dict(known)
         for tried, suspect in enumerate(dict.fromkeys(suspects)):

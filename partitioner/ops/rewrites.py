@@ -96,8 +96,10 @@ def function_body(e: Emitter) -> NewValues | None:
         op = step.op_type
         usable = op == "Constant" or (not step.domain and e.around.in_tensorrt(op))
         flat = not any(found.HasField("g") for found in step.attribute)
-        require(usable and flat, f"its definition needs {op}, which TensorRT lacks")
-        require(same_meaning(op, "", version, e.opset), f"it needs {op} as opset {version} has it")
+        require(usable, f"its definition needs {op}, which TensorRT lacks")
+        require(flat, f"its definition has control flow ({op})")
+        differs = f"its definition uses the {op} of opset {version}, and the model's differs"
+        require(same_meaning(op, "", version, e.opset), differs)
         resolved = {found.name: _resolve(e, definition, found) for found in step.attribute}
         attributes = {name: found for name, found in resolved.items() if found is not None}
         inputs = [values.get(name) for name in step.input]

@@ -1,4 +1,4 @@
-"""Judges each node: by the user's exclusions, then by our rules, then by TensorRT's parser."""
+"""Judges each node: by the user's exclusions, then by our refusals, then by TensorRT's parser."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from partitioner.graph.nodes import bodies, is_if
 from partitioner.options import Options
 from partitioner.planning.float16 import float32_reasons
 from partitioner.planning.probe import Prober
-from partitioner.planning.refusals import Rules
+from partitioner.planning.refusals import Refusals
 from partitioner.planning.support import Support
 from partitioner.planning.writer import OnnxWriter
 from partitioner.reasons import Reason, Rejection
@@ -23,38 +23,38 @@ def classify(
     writer: OnnxWriter, options: Options, toolchain: Toolchain, ask: Callable[[Request], Reply]
 ) -> Support:
     facts = writer.facts
-    rules = Rules(facts, toolchain, has_plugins=bool(options.plugin_libraries))
-    judge = _Judge(rules, Prober(writer, ask))
+    refusals = Refusals(facts, toolchain, has_plugins=bool(options.plugin_libraries))
+    judge = _Judge(refusals, Prober(writer, ask))
     float32 = float32_reasons(facts) if options.precision == "fp16" else {}
     return Support(facts, cache(judge.rejection), float32)
 
 
 class _Judge:
-    def __init__(self, rules: Rules, prober: Prober) -> None:
-        self._rules, self._prober, self._model = rules, prober, rules.facts.model
+    def __init__(self, refusals: Refusals, prober: Prober) -> None:
+        self._refusals, self._prober, self._model = refusals, prober, refusals.facts.model
         self._with_bodies: dict[ir.Node, Rejection | None] = {}  # so each body is examined once
 
     def rejection(self, node: ir.Node) -> Rejection | None:
-        if found := self._by_rule(node, shapes_known=True):
+        if found := self._before_probing(node, shapes_known=True):
             return found
         if words := self._prober.objection(node):
             reason = Reason.CONTROL_FLOW if bodies(node) else Reason.OPERATOR
-            return Rejection(reason, self._rules.explained(node, words))
+            return Rejection(reason, self._refusals.explained(node, words))
         return None
 
-    def _by_rule(self, node: ir.Node, *, shapes_known: bool) -> Rejection | None:
+    def _before_probing(self, node: ir.Node, *, shapes_known: bool) -> Rejection | None:
         if flag := self._model.selection.exclusion(node):
             return Rejection(Reason.EXCLUDED, flag)
         if not bodies(node):
-            return self._rules.rejection(node, shapes_known=shapes_known)
+            return self._refusals.rejection(node, shapes_known=shapes_known)
         if node not in self._with_bodies:
-            found = self._rules.rejection(node, shapes_known=shapes_known)
+            found = self._refusals.rejection(node, shapes_known=shapes_known)
             self._with_bodies[node] = found or self._by_bodies(node, shapes_known=shapes_known)
         return self._with_bodies[node]
 
     def _by_bodies(self, node: ir.Node, *, shapes_known: bool) -> Rejection | None:
         for inner in (inner for body in bodies(node) for inner in body):
-            if found := self._by_rule(inner, shapes_known=shapes_known and is_if(node)):
+            if found := self._before_probing(inner, shapes_known=shapes_known and is_if(node)):
                 if found.reason == Reason.CONTROL_FLOW:
                     return found
                 words = f"{inner.name!r} ({inner.op_type}) inside it cannot go to TensorRT"
@@ -63,6 +63,6 @@ class _Judge:
                 words = f"--cut-at names an output of {inner.name!r} inside it"
                 return Rejection(Reason.CONTROL_FLOW, words)
         for value in self._model.inputs_of([node]) if shapes_known else ():
-            if problem := self._rules.value_problem(node, value):
+            if problem := self._refusals.value_problem(node, value):
                 return Rejection(Reason.CONTROL_FLOW, problem)
         return None

@@ -26,7 +26,7 @@ _MAX_RANK = 8
 
 
 @dataclass(frozen=True)
-class Rules:
+class Refusals:
     facts: Facts
     toolchain: Toolchain
     has_plugins: bool  # then the parser may know foreign operators
@@ -42,7 +42,7 @@ class Rules:
         """The problem, and why the rule that could have removed it has declined."""
         decline = self.facts.model.declines.get(node)
         return (
-            f"{problem}; it is not rewritten, since {decline.why}"
+            f"{problem.rstrip('.')}; it is not rewritten, since {decline.why}"
             if decline and decline.why
             else problem
         )

@@ -72,7 +72,7 @@ class Timeline:
         self.at = _Position()
         self.slots: dict[str, Slot] = {}
         self.segments: list[Segment] = []
-        # The list of each tensor's last reader, which frees it. None if it must be kept.
+        # For each tensor: the slots that its last reader frees, or None if it must be kept.
         self.expiry: dict[Slot, list[Slot] | None] = {}
 
     @property

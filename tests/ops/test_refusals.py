@@ -10,7 +10,7 @@ from partitioner.engines.flavour import Toolchain
 from partitioner.model.normalise import tidy
 from partitioner.ops.registry import SPECS
 from partitioner.options import Options
-from partitioner.planning.refusals import Rules
+from partitioner.planning.refusals import Refusals
 from partitioner.shapes.facts import Facts
 from tests.support.models import check, f32, i64, model, noise, reasons
 from tests.support.operators import ATTRIBUTES
@@ -176,7 +176,7 @@ def test_the_harmless_form_of_a_refused_node_is_taken(build, text, weights):
 def test_an_attribute_that_is_not_allowed_is_refused_should_onnx_runtime_ever_take_it(op, name):
     proto = model(f"(float[1, 2, 2, 2] x) => (y) {{ y = {op}<{name}=0.5>(x) }}")
     prepared = tidy(proto, Options())
-    rules = Rules(Facts(prepared, {}, {}, set(), set()), None, has_plugins=False)
+    rules = Refusals(Facts(prepared, {}, {}, set(), set()), None, has_plugins=False)
     rejection = rules.rejection(prepared.graph[0], shapes_known=True)
     assert (rejection.reason, rejection.detail) == (
         "mistranslated",
