@@ -24,6 +24,8 @@ CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 VERSION: str = ort.__version__
 
+Weights = Path | Mapping[str, NDArray[np.uint8]] | None  # their folder, or each file by location
+
 _NO_NUMPY_TYPE = re.compile(r"bfloat16|float[468]e|int[24]\b")
 
 
@@ -43,14 +45,14 @@ class OrtConfig:
 class OrtModel:
     """A session. `run` may be called from many threads at once."""
 
-    def __init__(self, model: Path | bytes, config: OrtConfig, folder: Path | None = None) -> None:
-        """`folder` holds the external weights of a model that is passed as bytes."""
+    def __init__(self, model: Path | bytes, config: OrtConfig, weights: Weights = None) -> None:
+        """`weights` are the external ones of a model that is passed as bytes."""
         with _translated():
             if config.providers != (CPU,):
                 _find_gpu_libraries()
             self.session = ort.InferenceSession(
                 model if isinstance(model, bytes) else str(model),
-                _session_options(config, folder),
+                _session_options(config, weights),
                 providers=list(config.providers),
                 enable_fallback=0,
             )
@@ -151,7 +153,7 @@ def _find_gpu_libraries() -> None:
         ort.preload_dlls()
 
 
-def _session_options(config: OrtConfig, folder: Path | None) -> Any:
+def _session_options(config: OrtConfig, weights: Weights) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4  # every failure is raised as well
     options.intra_op_num_threads = config.threads
@@ -161,9 +163,12 @@ def _session_options(config: OrtConfig, folder: Path | None) -> Any:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.disable_prepacking", "1")
-    if folder is not None:
+    if isinstance(weights, Path):
         key = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(key, str(folder))
+        options.add_session_config_entry(key, str(weights))
+    elif weights:
+        files, sizes = list(weights.values()), [own.size for own in weights.values()]
+        options.add_external_initializers_from_files_in_memory(list(weights), files, sizes)
     for library in config.custom_ops:
         try:
             options.register_custom_ops_library(library)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 import re
-import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -20,6 +19,7 @@ from partitioner.engines.request import input_name, output_name
 from partitioner.errors import DeviceError
 from partitioner.kernels.device import Device, death_of, may_pass
 from partitioner.kernels.memory import Buffer
+from partitioner.locks import Guard
 
 Shape = tuple[int, ...]
 
@@ -143,8 +143,8 @@ class Engine:
     def __init__(
         self, loader: Loader, deserialize: Callable[[], Any], runtime_cache: bytes
     ) -> None:
-        self.loader, self._lock = loader, threading.Lock()
-        self.contexts: list[Context] = []  # the open ones
+        self.loader, self._guard = loader, Guard()
+        self.contexts: set[Context] = set()  # the open ones
         self._configs: dict[bool, Any] = {}  # by whether their contexts are eager
         self._cache: Any = None
         self._engine = deserialize()
@@ -166,15 +166,14 @@ class Engine:
         """
         managed = self.loader.trt.ExecutionContextAllocationStrategy.USER_MANAGED
         self.loader.errors.take()
-        with self._lock:
-            return Context(
-                self,
-                lambda: self._engine.create_execution_context(self._configs.get(eager, managed)),
-            )
+
+        def create() -> Any:
+            return self._engine.create_execution_context(self._configs.get(eager, managed))
+
+        return self._guard.run(lambda: Context(self, create))
 
     def runtime_cache(self) -> bytes:
-        with self._lock:
-            blob = None if self._cache is None else self._cache.serialize()
+        blob = self._guard.run(lambda: None if self._cache is None else self._cache.serialize())
         return b"" if blob is None else bytes(blob)
 
     def close(self) -> None:
@@ -222,7 +221,7 @@ class Context:
         self._engine, self._loader, self._context = engine, engine.loader, create()
         if self._context is None:
             raise self._loader.failure("create an execution context")
-        engine.contexts.append(self)
+        engine.contexts.add(self)
         self._shapes: dict[str, Shape] = {}
         self._addresses: dict[str, int] = {}
         self._allocators: dict[str, Any] = {}
@@ -305,9 +304,9 @@ class Context:
     def close(self) -> None:
         """Its work must have finished. Closing twice is harmless."""
         if self._context is not None:
-            self._engine.contexts.remove(self)
             self._context.error_recorder = None  # a compile that fails now must not need the GIL
             self._context = None
+        self._engine.contexts.discard(self)
 
     def _infer_shapes(self) -> None:
         try:

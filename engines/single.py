@@ -38,6 +38,7 @@ class SingleEngine:
             self._context = engine.context(eager=eager)
             self._memory = memory = Memory(self._device)
             owned.callback(memory.close)  # first, since it waits for the queued work
+            memory.open()
             self._owned = owned.pop_all()
         names = [*engine.inputs, *engine.outputs]
         self._pinned = {name: memory.buffer(pinned=True) for name in names}

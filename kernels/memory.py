@@ -27,11 +27,17 @@ class Memory:
     """Owns a stream with its buffers and events. `epoch` changes whenever a buffer moves."""
 
     def __init__(self, device: Device) -> None:
-        self.device, self.stream, self.epoch = device, device.create_stream(), 0
+        self.device, self.stream, self.epoch = device, 0, 0
+        self._may_be_capturing = False
+        self._in_flight: NDArray[Any] | None = None  # kept alive if its copy is interrupted
         self._stores: list[Store] = []
         self._events: list[int] = []
         # Work on one stream never overlaps, so it can share. No graph reads what other work left.
         self.scratch = Buffer(self.store(), moves_back=False)
+
+    def open(self) -> None:
+        """Nothing is held until this has been called."""
+        self.stream = self.stream or self.device.create_stream()
 
     def store(self, *, pinned: bool = False) -> Store:
         self._stores.append(Store(self, pinned))
@@ -51,10 +57,11 @@ class Memory:
 
     def synchronize(self) -> None:
         self.device.synchronize(self.stream)
+        self._in_flight = None
 
     def read(self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """A blocking copy, for paths that are not hot."""
-        array = np.empty(shape, dtype)
+        array = self._in_flight = np.empty(shape, dtype)
         if array.size:
             self.device.download(array.ctypes.data, address, array.nbytes, self.stream)
         self.synchronize()
@@ -62,24 +69,48 @@ class Memory:
 
     def write(self, buffer: Buffer, array: NDArray[Any]) -> None:
         """A blocking copy, for paths that are not hot."""
-        array = np.asarray(array, order="C")
+        array = self._in_flight = np.asarray(array, order="C")
         buffer.reserve(array.nbytes)
         if array.size:
             self.device.upload(buffer.address, array.ctypes.data, array.nbytes, self.stream)
         self.synchronize()
 
+    def begin_capture(self) -> None:
+        self._may_be_capturing = True
+        self.device.begin_capture(self.stream)
+
+    def end_capture(self) -> int:
+        graph = self.device.end_capture(self.stream)
+        self._may_be_capturing = False
+        return graph
+
+    def abandon_capture(self) -> None:
+        """The driver refuses harmlessly if the capture never began, or has ended."""
+        if self._may_be_capturing:
+            with contextlib.suppress(DeviceError):
+                self.device.destroy_graph(self.device.end_capture(self.stream))
+            self._may_be_capturing = False
+
+    def come_to_rest(self) -> None:
+        """Leave the stream idle and not capturing, unless the GPU has failed."""
+        self.abandon_capture()
+        if self.stream:
+            with contextlib.suppress(DeviceError):
+                self.synchronize()
+
     def close(self) -> None:
-        """Frees all that it can, even after the GPU has failed."""
-        with contextlib.suppress(DeviceError):
-            self.synchronize()
+        """Frees all that it can, even after the GPU has failed, and nothing twice."""
+        self.come_to_rest()
         for store in self._stores:
             while store.allocations:
                 with contextlib.suppress(DeviceError):
                     store.free_last()
         with contextlib.suppress(DeviceError):
-            for event in self._events:
-                self.device.destroy_event(event)
-            self.device.destroy_stream(self.stream)
+            while self._events:
+                self.device.destroy_event(self._events.pop())
+            stream, self.stream = self.stream, 0
+            if stream:
+                self.device.destroy_stream(stream)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,40 +2,39 @@
 
 import contextlib
 import gc
-import threading
 from collections.abc import Iterator
+
+from partitioner.locks import Guard
 
 
 class _Pause:
     """The collector belongs to the process, so it resumes only when the last holder leaves."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # a finaliser may pause on a thread that is pausing
-        self._holders = 0
+        self._holders: set[object] = set()
         self._was_enabled = False
 
-    def hold(self) -> None:
-        with self._lock:
-            enabled = gc.isenabled()
-            gc.disable()
-            if not self._holders:
-                self._was_enabled = enabled
-            self._holders += 1
+    def hold(self, holder: object) -> None:
+        if not self._holders:
+            self._was_enabled = gc.isenabled()
+        self._holders.add(holder)
+        gc.disable()
 
-    def release(self) -> None:
-        with self._lock:
-            self._holders -= 1
-            if not self._holders and self._was_enabled:
-                gc.enable()
+    def release(self, holder: object) -> None:
+        if self._holders == {holder} and self._was_enabled:
+            gc.enable()
+        self._holders.discard(holder)
 
 
-_PAUSE = _Pause()
+_PAUSE, _GUARD = _Pause(), Guard()
 
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    _PAUSE.hold()
+    holder = object()
     try:
+        _GUARD.run(lambda: _PAUSE.hold(holder))
         yield
-    finally:
-        _PAUSE.release()
+        _GUARD.run(lambda: _PAUSE.release(holder))
+    finally:  # after an exception, even one in the middle of a release
+        _GUARD.run(lambda: _PAUSE.release(holder))

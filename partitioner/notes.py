@@ -8,6 +8,7 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from partitioner.errors import PartitionerWarning
+from partitioner.locks import Guard
 
 log = logging.getLogger("partitioner")
 
@@ -34,7 +35,8 @@ class Warner:
 
     def __init__(self, *, silent: bool = False) -> None:
         self._silent = silent
-        self._said: dict[str, object] = {}
+        self._said: dict[str, None] = {}
+        self._guard = Guard()
 
     @property
     def subjects(self) -> list[str]:
@@ -45,10 +47,11 @@ class Warner:
 
     def warn(self, subject: str, words: str = "") -> None:
         """Without `words`, the subject is the whole message."""
-        turn = object()  # of several threads, one sets it
-        if not self._silent and self._said.setdefault(subject, turn) is turn:
-            try:
-                warnings.warn(words or subject, PartitionerWarning, stacklevel=2)
-            except PartitionerWarning:
-                del self._said[subject]
-                raise
+        if not self._silent and subject not in self._said:
+            self._guard.run(lambda: self._say(subject, words or subject))
+
+    def _say(self, subject: str, words: str) -> None:
+        """A subject counts as said only once the warning has returned."""
+        if subject not in self._said:
+            warnings.warn(words, PartitionerWarning, stacklevel=5)
+            self._said[subject] = None

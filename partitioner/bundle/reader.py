@@ -9,10 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PureWindowsPath
 
 import msgspec
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 
 from partitioner.bundle.format import FORMAT, Block, Plan, all_blocks
+from partitioner.bundle.mapping import mapped
 from partitioner.bundle.wiring import wiring_problem
 from partitioner.errors import BundleError
 from partitioner.paths import PathLike, folder_path
@@ -42,7 +45,8 @@ class Bundle:
         if problem := wiring_problem(self.plan):
             raise BundleError(f"{self.path / PLAN} is inconsistent: {problem}; {_REMEDY}")
         self._models = {block.model: self._verified(block.model) for block in blocks if block.model}
-        self.weights = sorted({name for model in self._models for name in self._weights_of(model)})
+        self._weights = {model: self._weights_of(model) for model in self._models}
+        self.weights = sorted({name for own in self._weights.values() for name in own.values()})
         engines = {block.engine for block in blocks if block.engine and check_engines}
         self._check_files([*self.weights, *sorted(engines)])
         self.files = [PLAN, *self._models, *self.weights, *sorted(engines)]
@@ -53,6 +57,21 @@ class Bundle:
 
     def folder(self, block: Block) -> Path:
         return (self.path / (block.model or "")).parent
+
+    def hold_weights(self, blocks: Iterable[Block]) -> dict[str, NDArray[np.uint8]]:
+        """By the locations that their models give. They outlast the folder."""
+        held = {}
+        for model in {block.model for block in blocks if block.model}:
+            for location, name in self._weights[model].items():
+                try:
+                    if location not in held:
+                        held[location] = mapped(self.path / name)
+                except OSError as error:
+                    raise self._unreadable(name, error) from error
+        return held
+
+    def weight_locations(self, block: Block) -> list[str]:
+        return list(self._weights[block.model or ""])
 
     def engine(self, block: Block) -> bytes:
         return self._verified(block.engine or "")
@@ -132,13 +151,14 @@ class Bundle:
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(check, names))
 
-    def _weights_of(self, model: str) -> list[str]:
+    def _weights_of(self, model: str) -> dict[str, str]:
+        """The path in the bundle of each location that the model gives."""
         try:
             locations = external_locations(onnx.ModelProto.FromString(self._models[model]))
         except DecodeError as error:
             raise BundleError(f"{self.path / model} is not an ONNX model; {_REMEDY}") from error
-        names = [(Path(model).parent / location).as_posix() for location in locations]
-        for location, name in zip(locations, names, strict=True):
+        names = {location: (Path(model).parent / location).as_posix() for location in locations}
+        for location, name in names.items():
             self._inside(location if PureWindowsPath(location).anchor else name)
         return names
 

@@ -48,6 +48,6 @@ class Contexts:
 
     def close(self) -> None:
         """The stream must be idle."""
-        if self._general is not None:
-            self._general.close()
+        for context in filter(None, (self.current, self._general)):
+            context.close()
         self.current = self._general = None

@@ -14,15 +14,17 @@ class Failures:
     def __init__(self, blocks: list[Block], strict: bool) -> None:
         self.strict = strict  # no twin may stand in for a failed engine
         self.reasons: dict[str, str] = {}  # by block
-        self.total = False  # no block is left on the GPU
         self._blocks = [block for block in blocks if block.backend.on_gpu]
+
+    @property
+    def total(self) -> bool:
+        """Whether no block is left on the GPU."""
+        return 0 < len(self._blocks) == len(self.reasons)
 
     def add(self, block: Block, failure: EngineFailure) -> None:
         if self.strict:
             raise failure
-        for name in self._sharers(block):
-            self.reasons.setdefault(name, str(failure))
-        self.total = len(self.reasons) == len(self._blocks)
+        self.reasons.update(dict.fromkeys(self._sharers(block), str(failure)) | self.reasons)
 
     def warn_of(self, block: Block, warner: Warner) -> None:
         names = self._sharers(block)

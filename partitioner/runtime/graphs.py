@@ -37,14 +37,13 @@ class Graphs:
         self._contexts: list[Contexts] = []
         self._downloaded: list[Slot] = []
         self._given: list[Slot] = []  # their shapes decide all the others
+        self._seen: set[Slot] = set()
         self._latest: _Graph | None = None  # the slots are as it leaves them,
         self._epoch = 0  # unless a buffer has moved since this
 
     def add(self, op: Op) -> None:
-        written = {slot for earlier in self._ops for slot in earlier.writes}
-        self._given += [
-            slot for slot in op.reads if slot not in written and slot not in self._given
-        ]
+        self._given += [slot for slot in op.reads if slot not in self._seen]
+        self._seen.update(op.reads, op.writes)
         self._ops.append(op)
         self._enabled &= op.may_capture
         if isinstance(op, Upload):
@@ -142,25 +141,21 @@ class Graphs:
         self._rebind()
         contexts = [c for own in self._contexts if (c := own.hand_over(captured=captured))]
         if contexts and not captured:
-            with contextlib.suppress(DeviceError):
-                self._memory.synchronize()
+            self._memory.come_to_rest()
             while contexts:
                 contexts.pop().close()
         return contexts
 
     def _capture(self, record: Record) -> int | None:
-        device, stream = self._memory.device, self._memory.stream
         try:
             with collector_paused():  # a finaliser that freed device memory would break the capture
-                device.begin_capture(stream)
                 try:
+                    self._memory.begin_capture()
                     for op in self._ops:
                         op.capture(record)
-                except BaseException:
-                    with contextlib.suppress(DeviceError):  # the first error is the cause
-                        device.destroy_graph(device.end_capture(stream))
-                    raise
-                return device.end_capture(stream)
+                    return self._memory.end_capture()
+                finally:
+                    self._memory.abandon_capture()
         except DeviceError as error:
             self._warn_of(error)
             return None

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
-import threading
 from collections.abc import Callable
 from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from partitioner.backends import ONNX_RUNTIME
 from partitioner.bundle.format import Block, all_blocks
@@ -16,12 +17,13 @@ from partitioner.engines.onnx_runtime import (
     OrtConfig,
     OrtError,
     OrtModel,
+    Weights,
     available_providers,
 )
 from partitioner.errors import BundleError, DeviceError, FeedError
+from partitioner.locks import Guard
+from partitioner.runtime.threads import threaded_blocks
 from partitioner.tensors.signature import Feed
-
-_THREADS_FROM_WORK = 100_000  # FLOPs plus bytes; below this, threads cost more than they save
 
 
 class Runnable(Protocol):
@@ -42,7 +44,9 @@ class HostModels:
     def __init__(self, bundle: Bundle, custom_ops: tuple[str, ...], threads: int) -> None:
         self._bundle, self._custom_ops, self._threads = bundle, custom_ops, threads
         self._models: dict[str, OrtModel] = {}
-        self._lock = threading.Lock()
+        self._guard = Guard()
+        self._threaded = threaded_blocks(bundle)
+        self._held: dict[str, NDArray[np.uint8]] = {}
         self._cuda_index: int | None = None
 
     @property
@@ -63,31 +67,35 @@ class HostModels:
                     '"onnxruntime-gpu[cuda,cudnn]"`'
                 )
 
+    def hold_weights_of_twins(self) -> None:
+        """On a GPU a twin loads only when it is needed, and the folder may be gone by then."""
+        twins = (block for block in all_blocks(self._bundle.plan.blocks) if block.backend.on_gpu)
+        self._held = self._bundle.hold_weights(twins)
+
     def of(self, block: Block) -> OrtModel:
-        with self._lock:
+        def load_once() -> OrtModel:
             if block.id not in self._models:
                 self._models[block.id] = self._load(block)
             return self._models[block.id]
 
+        return self._models.get(block.id) or self._guard.run(load_once)
+
     def _load(self, block: Block) -> OrtModel:
         bundle, plan = self._bundle, self._bundle.plan
-        edges = [plan.tensors[name] for name in (*block.inputs, *block.outputs)]
-        # A size at the opt shapes says little about a block whose shapes vary widely.
-        ranges = plan.input_ranges.values()
-        growth = max((math.prod(own.max) / max(math.prod(own.opt), 1) for own in ranges), default=1)
-        # The model's own size stands for the work of operators that have no count, such as trees.
-        work = block.flops + sum(tensor.bytes for tensor in edges)
-        small = work * growth + len(bundle.model(block)) < _THREADS_FROM_WORK
-        small &= block.backend.on_gpu or all(tensor.shape is not None for tensor in edges)
         cuda = self.on_cuda and not block.backend.on_gpu
         config = OrtConfig(
             self._custom_ops,
             providers=((CUDA, {"device_id": self._cuda_index}), CPU) if cuda else (CPU,),
-            threads=1 if small and "Loop" not in block.ops else self._threads,
+            threads=self._threads if block.id in self._threaded else 1,
             shares_cores=len(plan.blocks) > 1 or bool(plan.blocks[0].branches),
         )
+        weights: Weights = bundle.folder(block)
+        if self._held and block.backend.on_gpu:
+            weights = {
+                location: self._held[location] for location in bundle.weight_locations(block)
+            }
         try:
-            model = OrtModel(bundle.model(block), config, bundle.folder(block))
+            model = OrtModel(bundle.model(block), config, weights)
         except OrtError as error:
             remedy = "build the bundle again with this ONNX Runtime"
             if "not a registered function/op" in str(error):

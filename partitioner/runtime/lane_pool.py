@@ -1,80 +1,127 @@
-"""Gives each concurrent call a lane to itself."""
+"""Gives each concurrent call a lane to itself.
+
+Ctrl-C can raise at any line, even in the middle of tidying up. So nothing here is counted: a place
+is taken or freed by one operation on a dict, and `_give_back` may run any number of times.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import queue
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from partitioner.errors import PartitionerError
+from partitioner.locks import Guard
 from partitioner.runtime.lanes import Call, Lane
 from partitioner.runtime.record import Record
+
+T = TypeVar("T")
+
+_LOOK_AGAIN = 0.05  # seconds, in case a wake-up was lost to an interrupt
+
+
+class _Ticket:
+    """Stands for one call."""
+
+    __slots__ = ("places", "thread")
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.places: list[int] = []  # those that it may hold
 
 
 class LanePool:
     """Makes lanes as concurrent calls need them. Beyond `limit`, a call waits its turn."""
 
     def __init__(self, make: Callable[[], Lane], limit: int) -> None:
-        self._make, self._limit = make, limit
-        self._changed = threading.Condition(lock := threading.Lock())
-        self._lock = lock
-        self._warming = threading.Lock()  # two warm-ups must not each hold some of the lanes
-        self._idle: list[Lane] = []
-        self._busy = self._waiting = 0
-        self._closed = False
+        self._make: Callable[[], Lane] | None = make  # None once closed
+        self._limit = limit
+        self._lanes: dict[int, Lane] = {}  # by place; the first places are used most, and are warm
+        self._holders: dict[int, _Ticket] = {}
+        self._waiting: set[_Ticket] = set()
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._warming = Guard()  # two warm-ups must not each hold some of the lanes
 
-    def take(self) -> Lane:
-        with self._lock:
-            while self._busy == self._limit and not self._closed:
-                self._sleep()
-            if self._closed:
-                raise PartitionerError("the session is closed; open a new one")
-            self._busy += 1
-            if self._idle:
-                return self._idle.pop()  # the most recently used, whose buffers and graphs are warm
-        try:
-            return self._make()
-        except BaseException:
-            self.give_back(None)
-            raise
+    def open(self) -> None:
+        """Make the first lane, so that what cannot load fails now."""
+        self._with_ticket(lambda ticket: self._take(ticket).open())
 
-    def give_back(self, lane: Lane | None) -> None:
-        """None, or a closed lane, only frees its place."""
-        with self._lock:
-            self._busy -= 1
-            if lane is not None and not lane.closed:
-                self._idle.append(lane)
-            if self._waiting:
-                self._changed.notify_all()
+    def run(self, call: Call, record: Record) -> dict[str, Any]:
+        return self._with_ticket(lambda ticket: self._take(ticket).run(call, record))
 
     def warm_up(self, least: int, calls: Sequence[Call], new_record: Callable[[], Record]) -> None:
         """As many lanes as exist, or `least`. Each is held until all are warm."""
-        with self._warming, contextlib.ExitStack() as held:
-            with self._lock:
-                count = min(max(least, self._busy + len(self._idle)), self._limit)
-            for _ in range(count):
-                lane = self.take()
-                held.callback(self.give_back, lane)
-                lane.warm_up(calls, new_record)
+
+        def warm(ticket: _Ticket) -> None:
+            for _ in range(min(max(least, len(self._lanes)), self._limit)):
+                self._take(ticket).warm_up(calls, new_record)
+
+        self._warming.run(lambda: self._with_ticket(warm))
 
     def close(self, *, wait: bool = True) -> bool:
-        """Waits for the calls in flight. Without `wait`, it stays open if there are any."""
-        with self._lock:
-            if self._busy and not wait:
+        """False if a call is in flight that it may not wait for, or that this thread is making."""
+        if self._holders and not wait:
+            return False
+        self._make = None
+        while threads := {own.thread for own in list(self._holders.values())}:
+            if threading.get_ident() in threads:
                 return False
-            self._closed = True
-            self._changed.notify_all()
-            while self._busy:
-                self._sleep()
-            lanes, self._idle = self._idle, []
-            del self._make
-        for lane in lanes:
-            lane.close()
+            self._sleep()
+        for place in list(self._lanes):
+            self._discard(place)
         return True
 
-    def _sleep(self) -> None:
-        self._waiting += 1
+    def _with_ticket(self, work: Callable[[_Ticket], T]) -> T:
+        ticket = _Ticket()
         try:
-            self._changed.wait()
-        finally:
-            self._waiting -= 1
+            try:
+                return work(ticket)
+            finally:
+                self._give_back(ticket)
+        except BaseException:
+            self._give_back(ticket)  # again, since the exception may have come from the first
+            raise
+
+    def _take(self, ticket: _Ticket) -> Lane:
+        while (place := self._claim(ticket)) is None and self._make is not None:
+            threads = [own.thread for own in list(self._holders.values())]
+            if threads.count(ticket.thread) == self._limit:  # as from a signal handler
+                raise PartitionerError(
+                    "a call inside another call finds no free lane; raise max_concurrency"
+                )
+            self._waiting.add(ticket)
+            self._sleep()
+        if (make := self._make) is None or place is None:
+            raise PartitionerError("the session is closed; open a new one")
+        if place not in self._lanes:
+            self._lanes[place] = make()
+        return self._lanes[place]
+
+    def _claim(self, ticket: _Ticket) -> int | None:
+        for place in range(self._limit):
+            if place not in self._holders:
+                ticket.places.append(place)
+                if self._holders.setdefault(place, ticket) is ticket:
+                    self._waiting.discard(ticket)
+                    return place
+        return None
+
+    def _give_back(self, ticket: _Ticket) -> None:
+        self._waiting.discard(ticket)
+        for place in ticket.places:
+            if self._holders.get(place) is ticket:
+                if place in self._lanes and not self._lanes[place].is_sound:
+                    self._discard(place)
+                del self._holders[place]
+                if self._bell.qsize() < len(self._waiting):
+                    self._bell.put(None)
+
+    def _discard(self, place: int) -> None:
+        self._lanes[place].close()
+        del self._lanes[place]
+
+    def _sleep(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._bell.get(timeout=_LOOK_AGAIN)

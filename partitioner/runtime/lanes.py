@@ -1,15 +1,18 @@
-"""A lane runs one call at a time, with its own schedule, stream and contexts."""
+"""A lane runs one call at a time, with its own schedule, stream and contexts.
+
+A lane `is_sound` only between calls, and after an error that it knows. Its pool closes any other,
+so nothing that an interrupt has left half done is ever used again.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from partitioner.bundle.format import Plan
 from partitioner.engines.runner import EngineFailure
-from partitioner.errors import DeviceError
+from partitioner.errors import FeedError, PartitionerWarning
 from partitioner.kernels.arrays import Foreign, read_foreign
 from partitioner.kernels.device import releasing
 from partitioner.kernels.memory import Memory
@@ -33,10 +36,13 @@ class Call(NamedTuple):
 
 
 class HostLane:
-    closed = False
+    is_sound = True  # a run leaves nothing behind that the next one reads
 
     def __init__(self, plan: Plan, models: Models, warner: Warner) -> None:
         self._schedule = Schedule(plan, models, None, warner)
+
+    def open(self) -> None:
+        """Making it has loaded all that it needs."""
 
     def run(self, call: Call, record: Record) -> dict[str, Any]:
         return self._schedule.run(call.feed, record, call.spans)
@@ -52,8 +58,6 @@ class HostLane:
 class GpuLane:
     """It has a schedule for each choice of inputs and outputs that stay on the GPU."""
 
-    closed = False
-
     def __init__(
         self, plan: Plan, models: Models, warner: Warner, code: GpuCode, use_graphs: bool
     ) -> None:
@@ -62,29 +66,31 @@ class GpuLane:
         self._failures, self._failures_seen = code.failures.reasons, 0
         self._background = () if code.loader is None else code.loader.errors.background
         self._schedules: dict[tuple[tuple[str, ...], bool], Schedule] = {}
+        self._gpu = Gpu(code, Memory(code.device), use_graphs and code.device.has_graphs)
+        self.is_sound = True
+
+    def open(self) -> None:
+        self.is_sound = False
         with self._device:
-            self._gpu = Gpu(code, Memory(self._device), use_graphs and self._device.has_graphs)
-            try:
-                self._compile((), False)
-            except BaseException:
-                self.close()
-                raise
+            self._compile((), False)
+        self.is_sound = True
 
     def run(self, call: Call, record: Record) -> dict[str, Any]:
-        """After a `DeviceError` that is not one engine's, the lane is closed."""
         feed, spans, gpu_inputs, gpu_outputs = call
+        self.is_sound = False
         with self._device:
+            if len(self._failures) != self._failures_seen:
+                self._retire_failed_engines()
+            key = gpu_inputs, gpu_outputs
+            schedule = self._schedules.get(key) or self._compile(*key)
             try:
-                if len(self._failures) != self._failures_seen:
-                    self._retire_failed_engines()
-                key = gpu_inputs, gpu_outputs
-                schedule = self._schedules.get(key) or self._compile(*key)
                 if gpu_inputs:
                     feed = feed | {name: self._foreign(name, feed[name]) for name in gpu_inputs}
                 results = schedule.run(feed, record, spans)
             except BaseException as error:
                 self._recover(error)
                 raise
+        self.is_sound = True
         if self._background:
             self._gpu.code.warn_of_background_errors(self._warner)
         return results
@@ -102,10 +108,9 @@ class GpuLane:
                     break
 
     def close(self) -> None:
-        self.closed = True
+        """Closing again finishes what an interrupt has cut short."""
         with releasing(self._device):
-            with contextlib.suppress(DeviceError):
-                self._gpu.memory.synchronize()
+            self._gpu.memory.come_to_rest()
             for segment in self._segments():
                 segment.graphs.drop()
             for contexts in self._gpu.contexts:
@@ -114,6 +119,7 @@ class GpuLane:
             self._gpu.memory.close()
 
     def _compile(self, gpu_inputs: tuple[str, ...], gpu_outputs: bool) -> Schedule:
+        self._gpu.memory.open()
         schedule = Schedule(
             self._plan, self._models, self._gpu, self._warner, gpu_inputs, gpu_outputs
         )
@@ -134,14 +140,9 @@ class GpuLane:
         while cause is not None:  # its frames hold views of pinned memory, which will be freed
             traceback.clear_frames(cause.__traceback__)
             cause = cause.__cause__
-        if isinstance(error, DeviceError) and not isinstance(error, EngineFailure):
-            self.close()  # its state is unknown, and its memory may be what the GPU lacks
-            return
-        try:
+        if isinstance(error, FeedError | PartitionerWarning | EngineFailure):
             self._gpu.memory.synchronize()  # queued work must not run into the next call
-        except DeviceError:
-            self.close()
-            raise
+            self.is_sound = True
 
     def _foreign(self, name: str, value: Any) -> Foreign:
         array = read_foreign(name, value, self._device.info.index, self._gpu.memory.stream)

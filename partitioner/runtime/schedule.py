@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,7 +43,7 @@ class Schedule:
         self._inputs = [line.slot(port.name) for port in plan.signature.inputs]
         self._outputs = outputs = {port.name: line.slot(port.name) for port in ports}
         exported = [name for name in outputs if gpu_outputs and outputs[name].is_numeric]
-        hosted = [name for name in outputs if name not in exported]
+        hosted = [name for name in outputs if not (gpu_outputs and outputs[name].is_numeric)]
         if gpu_inputs:  # a new array arrives on every call, so this cannot be a graph
             line.queue(
                 [Import(line.gpu.memory, line.slot(name)) for name in gpu_inputs], alone=True
@@ -84,8 +85,8 @@ class Schedule:
             for slot in self._slots:
                 slot.host = None
         for name in self._passed:
-            if results[name] is feed[name] and feed[name] is not None:
-                results[name] = feed[name].copy()
+            if results[name] is feed[name]:
+                results[name] = copy.deepcopy(feed[name])
         for name in self._opaque:
             results[name] = to_numpy(results[name])
         return results

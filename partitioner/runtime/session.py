@@ -16,6 +16,7 @@ from partitioner.bundle.reader import Bundle
 from partitioner.engines.runner import UnsupportedGpu
 from partitioner.errors import DeviceError, FeedError, OptionError
 from partitioner.kernels.device import DeadContext, death_of, open_device
+from partitioner.locks import Guard
 from partitioner.notes import Warner
 from partitioner.paths import PathLike, libraries
 from partitioner.runtime.gpu_code import GpuCode
@@ -68,7 +69,8 @@ class InferenceSession:
         plan = self._plan = opened.plan
         self._strict, self._warner, self._latest = device == "cuda", Warner(), threading.local()
         self._checker = FeedChecker(plan.signature)
-        self._output_names = [port.name for port in plan.signature.outputs]
+        self._all_names = [port.name for port in plan.signature.outputs]
+        self._known_names = set(self._all_names)
         models = HostModels(opened, libraries(custom_op_libraries), threads)
         self._host = LanePool(partial(HostLane, plan, models.of, self._warner), max_concurrency)
         self._gpu: LanePool | None = None
@@ -86,6 +88,7 @@ class InferenceSession:
             try:
                 cache = None if no_cache else Cache(cache_dir)
                 plugins, gpu = libraries(plugin_libraries), open_device(device_id, backend)
+                models.hold_weights_of_twins()
                 code = GpuCode(opened, gpu, plugins, cache, strict=self._strict)
                 make_lane = partial(GpuLane, plan, models.of, self._warner, code, cuda_graphs)
                 self._gpu, self._code = _opened(LanePool(make_lane, max_concurrency), code), code
@@ -93,10 +96,11 @@ class InferenceSession:
                 self._off_gpu = str(error)
                 self._give_up("gpu", error, "every block runs on the CPU")
         if self._gpu is None:
-            self._host.give_back(self._host.take())
+            self._host.open()
         # At exit too, since the interpreter would destroy TensorRT's objects in no fixed order.
         # It does not wait: a call on a daemon thread must not keep the process alive.
         self._close = weakref.finalize(self, _close, self._host, self._gpu, self._code, wait=False)
+        self._closing = Guard()
         self._close.atexit = self._gpu is not None
         if self._code is not None:
             try:
@@ -139,12 +143,12 @@ class InferenceSession:
         Inputs may be device arrays. With `output_device="cuda"`, numeric outputs are too.
         `run_options` is accepted for ONNX Runtime's sake, and has no effect.
         """
-        names = self._output_names
+        names = self._all_names
         if output_names:
             names = [output_names] if isinstance(output_names, str) else list(output_names)
             for name in names:
-                if name not in self._output_names:
-                    raise FeedError(unknown_name("output", name, self._output_names))
+                if not isinstance(name, str) or name not in self._known_names:
+                    raise FeedError(unknown_name("output", name, self._all_names))
         if output_device != "cpu":
             _choice("output_device", output_device, ("cpu", "cuda"))
         results = self._dispatch(
@@ -189,8 +193,11 @@ class InferenceSession:
 
     def close(self) -> None:
         """Wait for the calls in flight, then free everything."""
-        if self._close.detach():
-            _close(self._host, self._gpu, self._code, wait=True)
+        self._closing.run(self._close_once)
+
+    def _close_once(self) -> None:
+        if self._close.alive and _close(self._host, self._gpu, self._code, wait=True):
+            self._close.detach()
             if self._code is not None:
                 self._code.warn_of_background_errors(self._warner)
 
@@ -237,11 +244,7 @@ class InferenceSession:
         return work(self._host, call, reason)
 
     def _run_on(self, pool: LanePool, call: Call, off_gpu: str) -> dict[str, Any]:
-        record, lane = self._new_record(off_gpu), pool.take()
-        try:
-            return lane.run(call, record)
-        finally:
-            pool.give_back(lane)
+        return pool.run(call, self._new_record(off_gpu))
 
     def _new_record(self, off_gpu: str) -> Record:
         record = self._latest.record = Record(off_gpu, {}, {})
@@ -253,7 +256,7 @@ class InferenceSession:
 def _opened(pool: LanePool, code: GpuCode) -> LanePool:
     """With its first lane made. If the GPU can run nothing, both are closed."""
     try:
-        pool.give_back(pool.take())
+        pool.open()
         if code.failures.total:
             raise DeviceError(next(iter(code.failures.reasons.values())))
     except BaseException:
@@ -263,10 +266,12 @@ def _opened(pool: LanePool, code: GpuCode) -> LanePool:
     return pool
 
 
-def _close(host: LanePool, gpu: LanePool | None, code: GpuCode | None, *, wait: bool) -> None:
-    if gpu is not None and code is not None and gpu.close(wait=wait):
+def _close(host: LanePool, gpu: LanePool | None, code: GpuCode | None, *, wait: bool) -> bool:
+    """False if a call is still in flight."""
+    gpu_is_idle = gpu is None or gpu.close(wait=wait)
+    if gpu_is_idle and code is not None:
         code.close()
-    host.close(wait=wait)
+    return host.close(wait=wait) and gpu_is_idle
 
 
 def _whole_number(name: str, value: int, least: int) -> None:

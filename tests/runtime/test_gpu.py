@@ -136,6 +136,7 @@ def test_the_device_layer_round_trips(backend):
     device, values = open_device(0, backend), noise(1000)
     with device:
         memory = Memory(device)
+        memory.open()
         one, other, pinned = memory.buffer(), memory.buffer(), memory.buffer(pinned=True)
         memory.write(one, values)
         other.reserve(values.nbytes)
@@ -257,6 +258,7 @@ def test_an_array_that_names_no_stream_is_read_after_a_busy_default_stream(case,
     x, ballast = feed["x"], 256 << 20 if machine is None else 256
     with InferenceSession(case.bundle, "cuda") as session, device:
         memory = Memory(device)
+        memory.open()
         array, pinned, busy = memory.buffer(), memory.buffer(pinned=True), memory.buffer()
         memory.write(array, np.zeros_like(x))
         pinned.view(x.shape, x.dtype)[...] = x

@@ -45,3 +45,9 @@ def recorded_warnings():
         warnings.simplefilter("always")
         warnings.showwarning = lambda message, *_: words.append(str(message))
         yield words
+
+
+def many_blocks(pairs, size):
+    """With Neg excluded, an engine and a CPU block for each pair. The engines are all alike."""
+    steps = " ".join(f"a{n} = Abs(v{n})  v{n + 1} = Neg(a{n})" for n in range(pairs))
+    return model(f"(float[{size}] x) => (v{pairs}) {{ {steps.replace('(v0)', '(x)')} }}")

@@ -25,6 +25,7 @@ class IExecutionContext:
         self._life = self._library.born("context", needs, CONTEXT_BYTES)
         self._shapes, self._addresses, self._allocators = {}, {}, {}
         self._scratch, self._stream = (0, 0), None
+        self._known = {}  # the values of the inputs on the host, as it last read them
         self._entered = threading.Lock()
 
     def __del__(self):
@@ -45,6 +46,9 @@ class IExecutionContext:
     def _succeeds(self, call, **options):
         return self._library.succeeds(self, call, self._engine, **options)
 
+    def _refuses(self, call):
+        return self._library.refuses(self, call, self._engine)
+
     def _changed(self, call):
         """Such a call works on the host alone, so not even a dead CUDA context fails it."""
         with self._alone():
@@ -54,6 +58,8 @@ class IExecutionContext:
     def set_input_shape(self, name, shape):
         self._changed("set_shape")
         _check_range(name, shape, self._engine.shapes[name])
+        if self._refuses("set_shape"):
+            return False
         self._shapes[name] = tuple(shape)
         return True
 
@@ -61,14 +67,18 @@ class IExecutionContext:
         self._changed("set_address")
         if address % 256:
             raise Fault(f"the address of {name} is misaligned")
+        if self._refuses("set_address"):
+            return False
         self._addresses[name] = address  # null unbinds it
+        self._known.pop(name, None)
         return True
 
     def set_device_memory(self, address, size):
         self._changed("set_address")
         if address % 256:
             raise Fault("the scratch memory is misaligned")
-        self._scratch = address, size
+        if not self._refuses("set_memory"):  # it returns nothing, and only reports
+            self._scratch = address, size
 
     def set_output_allocator(self, name, allocator):
         self._allocators[name] = allocator
@@ -93,9 +103,11 @@ class IExecutionContext:
         """As TensorRT does, it writes each output on the host to wherever that was last bound."""
         self._gpu.counts["query_shape"] += 1
         engine = self._engine
+        if self._refuses("infer_shapes"):
+            raise RuntimeError("Could not get tensor names")
         if missing := [name for name in engine.inputs if name not in self._shapes]:
             return missing
-        self._known = self._host_values()
+        self._known = self._host_values() | self._known  # it reads again only what is bound again
         shapes = {name: self._shapes[name] for name in engine.inputs}
         for name, (shape, value) in self._library.infer(engine, shapes, self._known).items():
             self._shapes[name] = shape

@@ -270,6 +270,8 @@ class Gpu:
 
     def end_capture(self, stream):
         queue, self._thread.capturing = self.get(stream), False
+        if queue.captured is None:
+            raise Refusal(CUresult.CUDA_ERROR_ILLEGAL_STATE)
         captured, queue.captured = queue.captured, None
         self.call("end_capture")
         if queue.spoilt:

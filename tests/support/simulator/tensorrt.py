@@ -81,8 +81,8 @@ class Library:
         return self.blueprints.setdefault(hashlib.sha256(engine).digest(), blueprint)
 
     def fail(self, blueprint, call, words="Error Code 1: Myelin (no kernel for this layer)"):
-        """`call` is deserialize, create_context, enqueue, compile (in the background) or
-        specialise (an eager context's run). No `words` mends it.
+        """`call` is deserialize, create_context, set_shape, set_address, set_memory, infer_shapes,
+        enqueue, compile (in the background) or specialise (an eager context's run). No `words` mends it.
         """
         self._troubles[id(blueprint), call] = words
 
@@ -112,6 +112,12 @@ class Library:
         if words:
             _report(caller, words)
         return not words
+
+    def refuses(self, caller, call, blueprint):
+        """For a call that works on the host alone."""
+        if words := self.trouble(blueprint, call):
+            _report(caller, words)
+        return bool(words)
 
     def finish_compile(self, context, blueprint):
         """On a thread that Python did not start, as TensorRT-RTX's are."""

@@ -1,0 +1,29 @@
+"""Keeps a file readable after it has been deleted or replaced, at no cost until it is read."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def mapped(path: Path) -> NDArray[np.uint8]:
+    """Python's own `mmap` keeps a descriptor open, and a bundle can have more files than those."""
+    if sys.platform == "win32":
+        return np.memmap(path, mode="r")
+    libc, size = ctypes.CDLL(None, use_errno=True), path.stat().st_size
+    libc.mmap.restype = ctypes.c_ssize_t
+    length, start = ctypes.c_size_t(size), ctypes.c_long(0)
+    with path.open("rb") as file:
+        address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_PRIVATE, file.fileno(), start)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(memory, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+    return np.ctypeslib.as_array(memory)
