@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from collections.abc import Callable
@@ -65,7 +66,7 @@ class Builder:
         )
         network.name = "block"  # unnamed networks are numbered, which changes the engine's bytes
         parser = trt.OnnxParser(network, self._logger)
-        if not _inside_tensorrt(parser.parse, request.model, str(folder / "model.onnx")):
+        if not _inside_tensorrt(parser.parse, request.model, os.fsencode(folder / "model.onnx")):
             raise self._parser_error(parser)
         return network, parser
 

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import copyreg
+import ctypes
+import io
+import os
+import pickle
 import re
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 from numpy.typing import NDArray
 
+from partitioner import limits
 from partitioner.errors import OptionError, PartitionerError
 
 CPU = "CPUExecutionProvider"
@@ -40,6 +46,22 @@ class OrtConfig:
     optimise: bool = True
     threads: int = 0  # 0 is one per core
     shares_cores: bool = True  # other sessions run between this one's calls
+
+
+class Session(Protocol):
+    """A model on ONNX Runtime, in this process or in a worker. Failures raise `OrtError`."""
+
+    types: dict[str, str]  # of the outputs
+    outputs: list[str]
+    opaque: set[str]  # the edges whose type NumPy lacks
+
+    def run(self, feed: Mapping[str, Any]) -> list[Any]: ...
+
+    def run_generated(self, feed: Mapping[str, Any]) -> list[Any]:
+        """For inputs that are not the user's, on which a Loop need not end."""
+
+
+Opener = Callable[[Path | bytes, OrtConfig, Path | None], Session]  # as `OrtModel` is made
 
 
 class OrtModel:
@@ -75,9 +97,9 @@ class OrtModel:
         except Exception as error:
             raise OrtError(_plain(error)) from error
 
-    def run_within(self, feed: Mapping[str, Any], seconds: float) -> list[Any]:
+    def run_generated(self, feed: Mapping[str, Any]) -> list[Any]:
         options = ort.RunOptions()
-        timer = threading.Timer(seconds, setattr, (options, "terminate", True))
+        timer = threading.Timer(limits.LOOP_SECONDS, setattr, (options, "terminate", True))
         timer.start()
         try:
             return self.run(feed, options)
@@ -131,6 +153,25 @@ def to_numpy(value: Any) -> Any:
         return value.numpy() if isinstance(value, ort.OrtValue) else value
 
 
+def _opaque_parts(value: Any) -> tuple[Any, ...]:
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return _opaque_value, (value.shape(), value.element_type(), data)
+
+
+def _opaque_value(shape: list[int], dtype: int, data: bytes) -> Any:
+    value = ort.OrtValue.ortvalue_from_shape_and_type(shape, dtype)
+    ctypes.memmove(value.data_ptr(), data, len(data))
+    return value
+
+
+def pickled(message: object) -> bytes:
+    """For a worker of ours, or its parent. It may hold `OrtValue`s."""
+    pickler = pickle.Pickler(data := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {**copyreg.dispatch_table, ort.OrtValue: _opaque_parts}
+    pickler.dump(message)
+    return data.getvalue()
+
+
 def available_providers() -> Sequence[str]:
     return ort.get_available_providers()  # type: ignore[no-any-return]
 
@@ -165,7 +206,7 @@ def _session_options(config: OrtConfig, weights: Weights) -> Any:
         options.add_session_config_entry("session.disable_prepacking", "1")
     if isinstance(weights, Path):
         key = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(key, str(weights))
+        options.add_session_config_entry(key, os.fsencode(weights))
     elif weights:
         files, sizes = list(weights.values()), [own.size for own in weights.values()]
         options.add_external_initializers_from_files_in_memory(list(weights), files, sizes)

@@ -1,21 +1,35 @@
-"""Keeps worker processes, gives each request a time limit, and survives their crashes."""
+"""Keeps worker processes, gives each job its limits, and survives their crashes."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import math
+import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
+import msgspec
 import psutil
 
-from partitioner.engines.worker import Answer, Build, Job, Setup, receive, send
+from partitioner.engines.worker import (
+    Answer,
+    Build,
+    Check,
+    Evaluate,
+    Job,
+    Run,
+    Setup,
+    receive,
+    send,
+)
 from partitioner.errors import DeviceError, InternalError
 
 START = "from partitioner.engines.worker import serve; serve()"
@@ -23,8 +37,20 @@ START = "from partitioner.engines.worker import serve; serve()"
 _START_SECONDS = 300
 _PARSE_SECONDS = 120
 _DYING_SECONDS = 2
+_WATCH_SECONDS = 0.02
+_SUBJECTS: dict[type, str] = {Run: "ONNX Runtime", Check: "the check", Evaluate: "the check"}
 _BASE_BYTES = 400 << 20
 _COPIES_OF_WEIGHTS = 4  # what a build holds at its peak
+
+
+class Limits(NamedTuple):
+    """Beside these, a job has the pool's own time limit, and at most the free memory."""
+
+    seconds: float = math.inf
+    memory: float = math.inf  # bytes, beyond what its weights need
+
+
+_NO_LIMITS = Limits()
 
 
 class WorkerPool:
@@ -51,17 +77,24 @@ class WorkerPool:
         with self._worker(0) as worker:
             return worker.greeting()
 
-    def ask(self, job: Job, weight_bytes: int) -> Answer:
-        """After a crash or a timeout, the answer holds only a `problem`."""
-        only_parses = isinstance(job, Build) and not job.request.build
-        seconds = min(self._seconds, _PARSE_SECONDS) if only_parses else self._seconds
-        with self._worker(_BASE_BYTES + _COPIES_OF_WEIGHTS * weight_bytes) as worker:
+    def ask(self, job: Job, weight_bytes: int, limits: Limits = _NO_LIMITS) -> Answer:
+        """After a crash, or past a limit, the answer holds only a `problem`."""
+        if isinstance(job, Build) and not job.request.build:
+            limits = Limits(_PARSE_SECONDS)
+        weights = _COPIES_OF_WEIGHTS * weight_bytes
+        room = math.inf if isinstance(job, Build) else min(limits.memory + weights, self._memory)
+        with self._worker(_BASE_BYTES + weights) as worker:
             worker.greeting()
-            answer = worker.exchange(job, seconds)
+            answer = worker.exchange(job, Limits(min(limits.seconds, self._seconds), room))
+        if answer.out_of_time and self._seconds <= limits.seconds:
+            answer = msgspec.structs.replace(
+                answer, problem=f"{answer.problem} (see --build-timeout)"
+            )
         if self._closed:
             raise DeviceError("the build was stopped")
         if answer.errno:
-            raise OSError(answer.errno, answer.problem, getattr(job, "target", job.folder))
+            path = getattr(job, "target", None) or getattr(job, "folder", None)
+            raise OSError(answer.errno, answer.problem, path and os.fsdecode(path))
         return answer
 
     def close(self) -> None:
@@ -123,22 +156,19 @@ class _Worker:
 
     def greeting(self) -> Answer:
         if self._greeting is None:
-            self._greeting = self.exchange(None, _START_SECONDS)
+            self._greeting = self.exchange(None, Limits(_START_SECONDS))
         if self._greeting.toolchain is None:
             raise DeviceError(
                 f"cannot start TensorRT: {self._greeting.problem}; see `partitioner doctor`"
             )
         return self._greeting
 
-    def exchange(self, job: Job | None, seconds: float) -> Answer:
-        expired = threading.Event()
-
-        def expire() -> None:
-            expired.set()
-            self.process.kill()
-
-        timer = threading.Timer(seconds, expire)
-        timer.start()
+    def exchange(self, job: Job | None, limits: Limits) -> Answer:
+        subject = _SUBJECTS.get(type(job), "TensorRT")
+        done, breaches = threading.Event(), list[Answer]()
+        threading.Thread(
+            target=self._watch, args=(subject, limits, done, breaches), daemon=True
+        ).start()
         try:
             if job is not None:
                 send(self._requests, job)
@@ -146,21 +176,37 @@ class _Worker:
         except (BrokenPipeError, ValueError):
             answer = None
         finally:
-            timer.cancel()
+            done.set()
         if answer is not None and answer.fault:
-            raise InternalError(f"the worker failed in the partitioner's own code:\n{answer.fault}")
-        if answer is not None and not expired.is_set():
+            cause = answer.fault.splitlines()[-1]
+            raise InternalError(f"{cause}\nIn a worker process:\n{answer.fault}")
+        if answer is not None and not breaches:
             return answer
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(_DYING_SECONDS)  # or our own signal would be taken for the cause
         self.stop()
-        subject = "TensorRT" if job is None or isinstance(job, Build) else "the check"
-        if expired.is_set():
-            words = f"{subject} did not finish in {seconds:g} s (see --build-timeout)"
-            return Answer(problem=words)
         code = self.process.returncode
         how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return Answer(problem=f"{subject} crashed ({how})")
+        return breaches[0] if breaches else Answer(problem=f"{subject} crashed ({how})")
+
+    def _watch(
+        self, subject: str, limits: Limits, done: threading.Event, breaches: list[Answer]
+    ) -> None:
+        """Kills the worker past a limit. A cap on its address space would break CUDA."""
+        deadline = time.monotonic() + limits.seconds
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self.process.pid)
+            ceiling = process.memory_info().rss + limits.memory
+            while not done.wait(_WATCH_SECONDS):
+                if time.monotonic() > deadline:
+                    words = f"{subject} did not finish in {limits.seconds:g} s"
+                    breaches.append(Answer(problem=words, out_of_time=True))
+                elif process.memory_info().rss > ceiling:
+                    words = f"{subject} needed more than {limits.memory / 2**30:.1f} GiB of memory"
+                    breaches.append(Answer(problem=words))
+                if breaches:
+                    self.process.kill()
+                    return
 
     def stop(self) -> None:
         self.process.kill()

@@ -14,8 +14,6 @@ from partitioner.engines.onnx_runtime import OrtConfig, OrtModel
 from partitioner.engines.request import Inexact
 from partitioner.protos import nodes_under
 
-_ENDLESS_SECONDS = 10  # a Loop need not end on generated inputs
-
 
 class Twin:
     def __init__(
@@ -52,7 +50,7 @@ class Twin:
         graph, session = self.proto.graph, OrtModel(self._bytes, self._whole, self.folder)
         feed = {port.name: array for port, array in zip(graph.input, inputs, strict=True)}
         if may_hang and any(node.op_type == "Loop" for node in nodes_under(graph.node)):
-            return session.run_within(feed, _ENDLESS_SECONDS)
+            return session.run_generated(feed)
         return session.run(feed)
 
     def operands(self, node: onnx.NodeProto, values: Mapping[str, Array]) -> dict[str, Array]:

@@ -1,9 +1,10 @@
-"""The process in which TensorRT parses and builds, and the messages that it exchanges."""
+"""The process in which TensorRT and ONNX Runtime work during a build, and its messages."""
 
 from __future__ import annotations
 
 import ctypes
 import os
+import pickle
 import queue
 import struct
 import sys
@@ -21,6 +22,8 @@ from partitioner.engines.request import Finding, Inexact, Packed, Reply, Request
 from partitioner.errors import DeviceError, PartitionerError
 from partitioner.kernels.device import gpu_info
 
+_loaded: dict[bytes, Any] = {}  # the model of the latest `Run`, which the next often needs too
+
 
 class Setup(msgspec.Struct, frozen=True):
     flavour: str  # or "auto"
@@ -29,11 +32,11 @@ class Setup(msgspec.Struct, frozen=True):
 
 class _Job(msgspec.Struct, frozen=True, tag=True):
     request: Request
-    folder: str  # holds the weights
+    folder: bytes  # holds the weights; a path need not be UTF-8
 
 
 class Build(_Job, frozen=True):
-    target: str | None
+    target: bytes | None
 
 
 class Check(_Job, frozen=True):
@@ -52,7 +55,14 @@ class Evaluate(_Job, frozen=True):
     rounding: Rounding
 
 
-Job = Build | Check | Evaluate
+class Run(msgspec.Struct, frozen=True, tag=True):
+    """Load a model on ONNX Runtime, and run it if there is a feed. Both are pickled."""
+
+    model: bytes  # the arguments of `OrtModel`
+    feed: bytes = b""
+
+
+Job = Build | Check | Evaluate | Run
 
 
 class Answer(msgspec.Struct, frozen=True):
@@ -61,7 +71,9 @@ class Answer(msgspec.Struct, frozen=True):
     reply: Reply | None = None
     finding: Finding | None = None
     outputs: list[Packed] | None = None
+    pickled: bytes = b""  # what a `Run` has returned or raised
     problem: str = ""  # why there is no result
+    out_of_time: bool = False
     errno: int = 0
     fault: str = ""  # the traceback of a bug of ours
 
@@ -111,12 +123,15 @@ def serve() -> None:
 
 
 def _answer(builder: Builder, job: Job) -> Answer:
-    folder = Path(job.folder)
+    if isinstance(job, Run):
+        return _run(job)
+    _loaded.clear()
+    _return_freed_memory()
+    folder = Path(os.fsdecode(job.folder))
     if isinstance(job, Build):
-        target = None if job.target is None else Path(job.target)
+        target = None if job.target is None else Path(os.fsdecode(job.target))
         return Answer(reply=builder.answer(job.request, folder, target))
 
-    _return_freed_memory()
     # A worker that only builds is spared the time and memory of ONNX Runtime.
     from partitioner.engines import check
     from partitioner.engines.twin import Twin
@@ -132,8 +147,22 @@ def _answer(builder: Builder, job: Job) -> Answer:
     return Answer(outputs=[Packed.of(array) for array in outputs])
 
 
+def _run(job: Run) -> Answer:
+    from partitioner.engines.onnx_runtime import OrtModel, pickled
+
+    try:
+        if job.model not in _loaded:
+            _loaded.clear()
+            _loaded[job.model] = OrtModel(*pickle.loads(job.model))
+        model = _loaded[job.model]
+        result = model.run(pickle.loads(job.feed)) if job.feed else (model.types, model.opaque)
+    except PartitionerError as error:
+        return Answer(pickled=pickled(error))
+    return Answer(pickled=pickled(result))
+
+
 def _return_freed_memory() -> None:
-    """glibc keeps what the builder has freed, and a check's arrays would come on top of it."""
+    """glibc keeps what one library has freed, and the next job's memory would come on top of it."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

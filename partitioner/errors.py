@@ -1,5 +1,11 @@
 """The exceptions and the warning that callers can catch."""
 
+import contextlib
+import errno
+from collections.abc import Iterator
+
+EXHAUSTED = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
 
 class PartitionerError(Exception):
     """Work cannot continue; the message names the thing, the cause and the remedy."""
@@ -30,4 +36,37 @@ class PartitionerWarning(UserWarning):
 
 
 class InternalError(Exception):
-    """A check of the partitioner's own work failed. This is a bug, not bad input."""
+    """A bug in the partitioner, not bad input. Its cause holds the traceback."""
+
+
+# What a slip in our own code raises. Others, such as a signal handler's, pass as they are.
+SLIPS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    NameError,
+    TypeError,
+    ValueError,
+)
+
+
+def internal(error: Exception) -> InternalError:
+    return InternalError(f"{type(error).__name__}: {error}")
+
+
+@contextlib.contextmanager
+def own_faults() -> Iterator[None]:
+    try:
+        yield
+    except SLIPS as error:
+        raise internal(error) from error
+
+
+def system_error(error: OSError) -> PartitionerError:
+    """For a failure that is not one of writing our own files."""
+    subject = (
+        "the system refused a request" if error.filename is None else f"cannot use {error.filename}"
+    )
+    remedy = "free some, or raise the limit" if error.errno in EXHAUSTED else "check that"
+    return PartitionerError(f"{subject}: {error.strerror or error}; {remedy} and try again")

@@ -9,6 +9,13 @@ FOLDED_GROWTH = 1 << 20  # how far a folded constant may outgrow its operands
 FOLDED_TOTAL_GROWTH = 256 << 20
 SYNTHESISED_BYTES = 1 << 30  # one generated input, or one sparse tensor made dense
 
+# A run on generated inputs. The user's own samples get --build-timeout, and all the free memory.
+GENERATED_FEED_BYTES = 128 << 20
+GENERATED_RUN_BYTES = 1 << 30  # beside a few copies of the weights
+GENERATED_RUN_SECONDS = 120
+LOOP_SECONDS = 10  # if it has a Loop, which need not end on such inputs
+LATER_LOOP_SECONDS = 1  # once one has not ended
+
 TOO_DEEP = (
     f"nests If, Loop or Scan bodies more than {NESTING} deep, which is past protobuf's limit; "
     "flatten the control flow and export it again"

@@ -63,7 +63,7 @@ def test_the_python_interface():
     assert sorted(partitioner.__all__) == sorted(
         [
             *errors,
-            *"InferenceSession PartitionerError PartitionerWarning Plan build plan rebuild".split(),
+            *"InferenceSession InternalError PartitionerError PartitionerWarning Plan build plan rebuild".split(),
         ]
     )
     assert all(

@@ -117,7 +117,9 @@ class EngineChecker:
         self, request: Request, engine: Path, samples: Sequence[Inputs]
     ) -> tuple[CheckResult, bool]:
         """The result, and whether the same inputs would always give it."""
-        best = CheckResult(note="its inputs at the opt shapes are too large to generate")
+        best = CheckResult(
+            note="its inputs at the opt shapes are too large to generate; give --sample"
+        )
         lasting, settled = True, False
         for number, inputs in enumerate(itertools.chain(samples, generated_inputs(request))):
             generated = number >= len(samples)
@@ -188,7 +190,7 @@ def against_twin(
     """An engine's outputs against its twin's, allowing for what rounding does to its network."""
     twin = onnx.ModelProto.FromString(request.model)
     config = onnx_runtime.OrtConfig(pool.custom_ops, optimise=False)
-    session = onnx_runtime.OrtModel(request.model, config, pool.models)
+    session = pool.ort.open(request.model, config, pool.models)
     expected = session.run({input_name(index): array for index, array in enumerate(inputs)})
 
     @cache

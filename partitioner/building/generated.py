@@ -20,7 +20,7 @@ def generated_inputs(request: Request) -> Iterator[list[Array]]:
     ports = onnx.ModelProto.FromString(request.model).graph.input
     types = {port.name: numpy_type(port.type.tensor_type.elem_type) for port in ports}
     size = sum(math.prod(request.shapes[name].opt) * own.itemsize for name, own in types.items())
-    if size > limits.SYNTHESISED_BYTES:
+    if size > limits.GENERATED_FEED_BYTES:
         return
     random = np.random.default_rng(0)
 

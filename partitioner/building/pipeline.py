@@ -19,10 +19,10 @@ from partitioner.building.memo import Memo
 from partitioner.building.pool import BuildPool
 from partitioner.building.realise import Realiser
 from partitioner.bundle.format import Plan
-from partitioner.bundle.writer import is_about, not_a_bundle, seal, staged, system_error
+from partitioner.bundle.writer import is_about, not_a_bundle, seal, staged
 from partitioner.collector import collector_paused
 from partitioner.engines.onnx_runtime import OrtConfig, OrtError
-from partitioner.errors import BundleError
+from partitioner.errors import BundleError, own_faults, system_error
 from partitioner.graph.weights import WeightStore
 from partitioner.model.load import Source
 from partitioner.model.normalise import normalise
@@ -49,14 +49,15 @@ def run_stages(
     fold: bool = True,
 ) -> Planned:
     """From a file to a plan. A dry run builds no engine."""
-    profile, store = read_profile(options.device_profile), WeightStore(pool.models)
+    profile = read_profile(options.device_profile)
+    store, ort = WeightStore(pool.models), pool.ort.open
     warner.progress("Loading the model")
-    model = normalise(source, options, fold=fold)
+    model = normalise(source, options, ort, fold=fold)
     for words in model.selection.unmatched:
         warner.warn(words)
 
     warner.progress("Deriving shape ranges")
-    facts = analyse(model, options, store)
+    facts = analyse(model, options, store, ort)
 
     warner.progress(f"Asking {pool.toolchain} about each node")
     writer, costs = OnnxWriter(facts, options, store), CostModel(facts, profile)
@@ -65,7 +66,7 @@ def run_stages(
 
     engines, notes = None, []
     if not dry:
-        notes = dequantization_notes(source, writer, options)
+        notes = dequantization_notes(source, writer, options, ort)
         realiser = Realiser(writer, options, pool)
         # Every round moves a node to float32 or to the CPU, so the rounds end.
         while isinstance(outcome := realiser.realise(layout), Overrides):
@@ -86,6 +87,7 @@ def plan(model: Source, **options: Any) -> Plan:
     chosen = Options.of(options)
     try:
         with (
+            own_faults(),
             collector_paused(),
             tempfile.TemporaryDirectory(prefix="partitioner-") as folder,
             BuildPool(chosen, Path(folder)) as pool,
@@ -107,6 +109,7 @@ def build(model: Source, output: PathLike, **options: Any) -> Plan:
     """
     chosen, warner = Options.of(options), Warner()
     with (
+        own_faults(),
         collector_paused(),
         staged(output, not_a_bundle) as folder,
         BuildPool(chosen, folder) as pool,
@@ -116,7 +119,8 @@ def build(model: Source, output: PathLike, **options: Any) -> Plan:
             return result
         result = _advised_plan(model, chosen, pool, warner, dry=False)
         seal(folder, result)
-        if result.fallbacks and not pool.had_trouble:  # a model that builds whole plans quickly
+        repeatable = not (pool.had_trouble or pool.ort.was_stopped)
+        if result.fallbacks and repeatable:  # a model that builds whole plans quickly
             memo.store(warner.subjects)
         return result
 
@@ -134,7 +138,7 @@ def _advised_plan(
         planned = stages(options, warner=warner, dry=dry)
     except NotRunnable as error:
         try:
-            reference_model(source, OrtConfig(pool.custom_ops))
+            reference_model(source, OrtConfig(pool.custom_ops), pool.ort.open)
         except OrtError:
             raise error from None
         stages = partial(stages, fold=False)

@@ -17,12 +17,14 @@ from typing import Self, TypeVar
 
 import msgspec
 
+from partitioner import limits
+from partitioner.building.limited import LimitedOrt
 from partitioner.bundle.cache import Cache
 from partitioner.bundle.reader import ENGINES, MODELS, sha256
 from partitioner.engines import builder, flavour
 from partitioner.engines.flavour import Toolchain
 from partitioner.engines.network.graph import Array, Rounding
-from partitioner.engines.pool import WorkerPool
+from partitioner.engines.pool import Limits, WorkerPool
 from partitioner.engines.request import Finding, Packed, Reply, Request
 from partitioner.engines.worker import Answer, Build, Check, Evaluate, Job, Setup
 from partitioner.ops.registry import SPECS
@@ -32,6 +34,8 @@ from partitioner.protos import WEIGHTS
 
 _WEIGHT_NAME = re.compile(rf"{WEIGHTS}/[0-9a-f]{{64}}".encode())
 _INEXACT_OPS = {op: spec.inexact for (domain, op), spec in SPECS.items() if not domain}
+_COPIES_OF_INPUTS = 16  # what a check may hold, for each byte of its inputs
+_REMEDY = " on generated inputs; give real ones with --sample"
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -59,6 +63,7 @@ class BuildPool:
         self.cache = None if options.no_cache else Cache(options.cache_dir)
         self.engine_keys: dict[str, str] = {}  # per engine file
         self.had_trouble = False  # a failure that may not happen again has shaped the result
+        self.ort = LimitedOrt(self._send)
         self._outcomes: dict[str, Outcome] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         (folder / ENGINES).mkdir(exist_ok=True)
@@ -112,16 +117,20 @@ class BuildPool:
     def check(self, request: Request, inputs: Sequence[Array], *, generated: bool) -> Finding:
         """Compare the network that TensorRT parses from the request with its twin."""
         packed = list(map(Packed.of, inputs))
-        answer = self._run(
-            Check(request, str(self.models), packed, generated, _INEXACT_OPS, self.custom_ops)
+        job = Check(
+            request, os.fsencode(self.models), packed, generated, _INEXACT_OPS, self.custom_ops
         )
-        return answer.finding or Finding(unchecked=answer.problem, transient=True)
+        room = limits.GENERATED_RUN_BYTES + _COPIES_OF_INPUTS * sum(own.nbytes for own in inputs)
+        answer = self._send(job, request.model, Limits(memory=room) if generated else Limits())
+        return answer.finding or Finding(
+            unchecked=answer.problem + _REMEDY * generated, transient=True
+        )
 
     def evaluate(
         self, request: Request, inputs: Sequence[Array], rounding: Rounding
     ) -> list[Array]:
         answer = self._run(
-            Evaluate(request, str(self.models), list(map(Packed.of, inputs)), rounding)
+            Evaluate(request, os.fsencode(self.models), list(map(Packed.of, inputs)), rounding)
         )
         if answer.outputs is None:
             raise NotEvaluated(answer.problem)
@@ -148,17 +157,21 @@ class BuildPool:
 
     def _ask(self, request: Request, target: Path | None) -> Reply:
         answer = self._run(
-            Build(request, str(self.models), None if target is None else str(target))
+            Build(
+                request, os.fsencode(self.models), None if target is None else os.fsencode(target)
+            )
         )
         reply = answer.reply or Reply(answer.problem, transient=True)
         self.had_trouble |= reply.transient
         return reply
 
-    def _run(self, job: Job) -> Answer:
-        model = job.request.model
+    def _run(self, job: Build | Evaluate) -> Answer:
+        return self._send(job, job.request.model, Limits())
+
+    def _send(self, job: Job, model: bytes, allowed: Limits) -> Answer:
         weights = {self.models / name.decode() for name in _WEIGHT_NAME.findall(model)}
         size = sum(path.stat().st_size for path in weights if path.exists())
-        return self._workers.ask(job, len(model) + size)
+        return self._workers.ask(job, len(model) + size, allowed)
 
     def key(self, request: Request) -> str:
         return hashlib.sha256(self.circumstances + msgspec.msgpack.encode(request)).hexdigest()

@@ -15,7 +15,7 @@ from partitioner.building.repair import Failure, repair
 from partitioner.building.samples import GroupSamples
 from partitioner.bundle.reader import MODELS
 from partitioner.engines.assemble import NamedRequest
-from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel
+from partitioner.engines.onnx_runtime import OrtConfig, OrtError
 from partitioner.engines.request import Reply
 from partitioner.model.reference import NotRunnable
 from partitioner.notes import log
@@ -46,7 +46,7 @@ class Realiser:
 
     def __init__(self, writer: OnnxWriter, options: Options, pool: BuildPool) -> None:
         self._writer, self._options, self._pool = writer, options, pool
-        self._samples = GroupSamples(writer.facts, writer.store, pool.custom_ops)
+        self._samples = GroupSamples(writer.facts, writer.store, pool.custom_ops, pool.ort.open)
         self._checker = EngineChecker(pool)
         self._reported: set[str] = set()
         self._writing = threading.Lock()  # only the workers run in parallel
@@ -110,12 +110,13 @@ class Realiser:
     def _write_models(self, layout: Layout) -> None:
         """Each is loaded once, so that no bundle is written that cannot run."""
         log.info("Writing the bundle")
+        pool, config = self._pool, OrtConfig(self._pool.custom_ops, optimise=False, threads=1)
         for group, block_id in layout.ids.items():
             if not group.backend.has_regions:
-                path = self._pool.folder / model_file(block_id)
-                path.write_bytes(self._writer.model_of(group)[0].SerializeToString())
+                data = self._writer.model_of(group)[0].SerializeToString()
+                (pool.folder / model_file(block_id)).write_bytes(data)
                 try:
-                    OrtModel(path, OrtConfig(self._pool.custom_ops, optimise=False, threads=1))
+                    pool.ort.open(data, config, pool.models)
                 except OrtError as error:
                     raise NotRunnable(error) from error
 

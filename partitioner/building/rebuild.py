@@ -16,7 +16,7 @@ from partitioner.bundle.format import UNCHECKED_NOTE, Block, Plan, all_blocks
 from partitioner.bundle.reader import Bundle
 from partitioner.bundle.writer import not_a_bundle, seal, staged
 from partitioner.engines.assemble import NamedRequest, assemble_request
-from partitioner.errors import BundleError, OptionError
+from partitioner.errors import BundleError, OptionError, own_faults
 from partitioner.notes import log
 from partitioner.options import DECLARED, KEYWORDS, Options
 from partitioner.paths import PathLike
@@ -33,7 +33,11 @@ def rebuild(bundle: PathLike, **options: Any) -> Plan:
             raise OptionError(f"{problem}; build from the model instead")
     source, chosen = Bundle(bundle, check_engines=False), Options.of(options)
     plan = source.plan
-    with staged(source.path, not_a_bundle) as folder, BuildPool(chosen, folder) as pool:
+    with (
+        own_faults(),
+        staged(source.path, not_a_bundle) as folder,
+        BuildPool(chosen, folder) as pool,
+    ):
         outcomes, checker = build_engines(source, pool), EngineChecker(pool)
         for block in all_blocks(plan.blocks):
             if block.model is not None:

@@ -8,19 +8,22 @@ from typing import Any
 import onnx_ir as ir
 
 from partitioner.building.checking import Inputs
+from partitioner.engines.onnx_runtime import Opener
 from partitioner.graph.nodes import name_of
 from partitioner.graph.weights import WeightStore
 from partitioner.planning.layout import Group
 from partitioner.shapes.facts import Facts
-from partitioner.shapes.observe import Wanted, observe
+from partitioner.shapes.observe import Trial, Wanted, observe
 from partitioner.tensors.ranges import outside
 
 
 class GroupSamples:
     """Runs the model as far as the groups' inputs, once for all that are asked about together."""
 
-    def __init__(self, facts: Facts, store: WeightStore, custom_ops: tuple[str, ...]) -> None:
-        self._facts, self._store, self._custom_ops = facts, store, custom_ops
+    def __init__(
+        self, facts: Facts, store: WeightStore, custom_ops: tuple[str, ...], ort: Opener
+    ) -> None:
+        self._facts, self._store, self._custom_ops, self._ort = facts, store, custom_ops, ort
         self._asked: set[ir.Value] = set()
         self._runs: list[dict[ir.Value, Any]] = [{} for _ in facts.samples]
 
@@ -29,7 +32,8 @@ class GroupSamples:
         missing = {value for group in groups for value in group.inputs} - self._asked
         if missing and facts.samples:
             wanted = Wanted(missing, whole=missing)
-            seen = observe(facts.model, facts.samples, wanted, self._store, self._custom_ops)
+            trials = [Trial(sample, generated=False) for sample in facts.samples]
+            seen = observe(facts.model, trials, wanted, self._store, self._custom_ops, self._ort)
             for run, values in seen.kept.items():
                 self._runs[run].update(values)
         self._asked |= missing

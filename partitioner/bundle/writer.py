@@ -20,7 +20,7 @@ import psutil
 
 from partitioner.bundle.format import Plan, all_blocks
 from partitioner.bundle.reader import CHECKSUMS, ENGINES, MODELS, PLAN, sha256
-from partitioner.errors import BundleError, PartitionerError
+from partitioner.errors import EXHAUSTED, BundleError, system_error
 from partitioner.paths import PathLike, folder_path
 from partitioner.protos import WEIGHTS, external_locations
 
@@ -29,7 +29,6 @@ _OURS = re.compile(
 )
 _HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_EXHAUSTED = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -85,18 +84,7 @@ def is_about(error: OSError, folder: Path) -> bool:
     """Whether writing under the folder failed. A full disk is reported without a file's name."""
     if error.filename is None or isinstance(error.filename, int):
         return error.errno in _NO_ROOM
-    return error.errno not in _EXHAUSTED and Path(os.fsdecode(error.filename)).is_relative_to(
-        folder
-    )
-
-
-def system_error(error: OSError) -> PartitionerError:
-    """For a failure that is not one of writing our own files."""
-    subject = (
-        "the system refused a request" if error.filename is None else f"cannot use {error.filename}"
-    )
-    remedy = "free some, or raise the limit" if error.errno in _EXHAUSTED else "check that"
-    return PartitionerError(f"{subject}: {error.strerror or error}; {remedy} and try again")
+    return error.errno not in EXHAUSTED and Path(os.fsdecode(error.filename)).is_relative_to(folder)
 
 
 def seal(folder: Path, plan: Plan) -> None:

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -14,10 +15,18 @@ import click
 
 import partitioner
 from partitioner.cli import building, running, tools
-from partitioner.errors import InternalError, PartitionerError, PartitionerWarning
+from partitioner.cli.streams import OutputFailure, guard_streams
+from partitioner.errors import (
+    InternalError,
+    PartitionerError,
+    PartitionerWarning,
+    internal,
+    system_error,
+)
 from partitioner.report.text import printable
 
 _BAD_INPUT, _OUR_FAULT, _INTERRUPTED, _PIPE_CLOSED = 2, 70, 130, 141
+_TRACEBACK = "PARTITIONER_TRACEBACK"
 
 
 @click.group(
@@ -38,6 +47,19 @@ class _Progress(logging.Handler):
 
 
 def run(arguments: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            return _run(arguments)
+        except OutputFailure as failure:
+            if isinstance(failure.error, BrokenPipeError):
+                return _PIPE_CLOSED
+            _say(f"error: cannot write to standard output: {failure.error.strerror}")
+            return _BAD_INPUT
+    except OutputFailure:
+        return _PIPE_CLOSED
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     log, progress = logging.getLogger("partitioner"), _Progress()
     log.addHandler(progress)
     log.setLevel(logging.INFO)
@@ -47,30 +69,43 @@ def run(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             status = cli.main(arguments, "partitioner", standalone_mode=False)
         sys.stdout.flush()
-    except PartitionerError as error:
-        _say(f"error: {error}")
-        return _BAD_INPUT
-    except InternalError as error:
-        for line in f"a fault in the partitioner, not in your input: {error}".splitlines():
-            _say(line)
-        return _OUR_FAULT
-    except click.ClickException as error:
-        error.show()
-        return _BAD_INPUT
     except (click.Abort, KeyboardInterrupt):
         _say("interrupted")
         return _INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _PIPE_CLOSED
+    except Exception as error:
+        return _report(error)
     finally:
         log.removeHandler(progress)
     return status if isinstance(status, int) else 0
 
 
+def _report(error: Exception) -> int:
+    """Returns the exit status."""
+    if os.environ.get(_TRACEBACK):
+        traceback.print_exception(error)
+    if isinstance(error, click.ClickException):
+        error.show()
+    elif isinstance(error, PartitionerError):
+        _say(f"error: {error}")
+    elif isinstance(error, OSError):
+        _say(f"error: {system_error(error)}")
+    elif isinstance(error, MemoryError):
+        _say("error: the machine ran out of memory; free some, or narrow the ranges")
+    else:
+        words = str(error if isinstance(error, InternalError) else internal(error)).partition("\n")[
+            0
+        ]
+        _say(f"a fault in the partitioner, not in your input: {words}")
+        _say(f"please report it, with the traceback that {_TRACEBACK}=1 prints")
+        return _OUR_FAULT
+    return _BAD_INPUT
+
+
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    for name in ("SIGTERM", "SIGHUP"):  # clean up as for Ctrl-C
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    guard_streams()
     sys.exit(run())
 
 

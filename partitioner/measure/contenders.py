@@ -58,7 +58,9 @@ def plain_session(
     )
     # Left spinning between calls, its threads would slow down whichever contender runs next.
     session = reference_model(
-        model, onnx_runtime.OrtConfig(custom_ops, providers, shares_cores=True)
+        model,
+        onnx_runtime.OrtConfig(custom_ops, providers, shares_cores=True),
+        onnx_runtime.OrtModel,
     )
     if session.provider != provider:
         raise Unavailable(

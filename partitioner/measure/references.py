@@ -47,8 +47,8 @@ class Reference:
     def _open(self, config: OrtConfig) -> OrtModel:
         try:
             if self._tensors is None:
-                return reference_model(self.model, config)
-            return reference_with(self.model, self._tensors, config)
+                return reference_model(self.model, config, OrtModel)
+            return reference_with(self.model, self._tensors, config, OrtModel)
         except OrtError as error:
             raise ModelError(
                 f"ONNX Runtime cannot load the model: {error}; name the model that the bundle was "
@@ -67,7 +67,7 @@ class Reference:
 def dequantised(source: Source, plan: Plan, folder: Path) -> Path | None:
     """The model, rewritten as `--dequantize` rewrote the bundle's. None if that changes nothing."""
     kept = [name for block in all_blocks(plan.blocks) for name in block.nodes]
-    model = normalise(source, Options(dequantize=True, exclude_nodes=kept))
+    model = normalise(source, Options(dequantize=True, exclude_nodes=kept), OrtModel)
     if not model.dequantised:
         return None
     inputs, outputs = (

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 import onnx_shape_inference as library
 
-from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel
+from partitioner.engines.onnx_runtime import Opener, OrtConfig, OrtError
 from partitioner.graph.extract import extract
 from partitioner.graph.model import Model
 from partitioner.graph.nodes import SMALL, name_of, written
@@ -19,11 +19,11 @@ from partitioner.graph.weights import write_header, write_inline
 from partitioner.tensors.kinds import UNKNOWN, Kind, kind_of, parse_type
 
 
-def contrib_kinds(model: Model, node: ir.Node) -> list[Kind]:
+def contrib_kinds(model: Model, node: ir.Node, ort: Opener) -> list[Kind]:
     """One per output."""
     proto = _alone(model, node)
     try:
-        types = OrtModel(proto.SerializeToString(), OrtConfig(optimise=False, threads=1)).types
+        types = ort(proto.SerializeToString(), OrtConfig(optimise=False, threads=1), None).types
     except OrtError:
         return [UNKNOWN] * len(node.outputs)
     kinds = {name: parse_type(text) for name, text in types.items()}

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from partitioner import limits
-from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel
+from partitioner.engines.onnx_runtime import Opener, OrtConfig, OrtError
 from partitioner.graph.extract import attribute_key, extract
 from partitioner.graph.model import Model
 from partitioner.graph.nodes import attribute, constant, small_data, written
@@ -23,9 +23,9 @@ Tensors = Sequence[ir.TensorProtocol]
 
 
 class ConstantFolder:
-    def __init__(self, model: Model, *, computes: bool) -> None:
+    def __init__(self, model: Model, ort: Opener, *, computes: bool) -> None:
         """Without `computes`, only Constant nodes are folded."""
-        self._model, self._computes = model, computes
+        self._model, self._ort, self._computes = model, ort, computes
         self._known: dict[Hashable, Tensors | None] = {}
         self._room = limits.FOLDED_TOTAL_GROWTH
 
@@ -107,7 +107,7 @@ class ConstantFolder:
         outputs = {value: self._model.kind(value).shapeless() for value in written(node)}
         try:
             proto = extract(self._model, [node], {}, outputs)
-            session = OrtModel(proto.SerializeToString(), _CONFIG)
+            session = self._ort(proto.SerializeToString(), _CONFIG, None)
             return None if session.opaque else [ir.tensor(array) for array in session.run({})]
         except OrtError:
             return None  # it may lie in a branch that never runs

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Sequence
 import onnx
 import onnx_ir as ir
 
+from partitioner.engines.onnx_runtime import Opener
 from partitioner.graph.extract import anonymous, attribute_key
 from partitioner.graph.model import Model
 from partitioner.graph.nodes import bodies, small_data
@@ -26,8 +27,8 @@ from partitioner.tensors.kinds import UNKNOWN, Kind, kind_of
 class Inference:
     """Infers each distinct combination of operator, attributes and operands once."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, ort: Opener) -> None:
+        self._model, self._ort = model, ort
         self._known: dict[Hashable, list[Kind]] = {}
 
     def kinds(self, node: ir.Node) -> list[Kind]:
@@ -49,6 +50,20 @@ class Inference:
             for value, kind in zip(node.outputs, self._known[key], strict=True)
         ]
 
+    def keeps_ranks(self, body: ir.Graph, inputs: Sequence[Kind]) -> bool:
+        """Whether a Loop's body, given such inputs, returns its carried values as it got them.
+
+        onnx-shape-inference cannot be asked: it gives Unique, Squeeze and PRelu wrong ranks.
+        """
+        supposed = dict(zip(body.inputs, inputs, strict=True))
+        trial = dataclasses.replace(self._model, kinds=ChainMap(supposed, self._model.kinds))  # type: ignore[arg-type]
+        inference = Inference(trial, self._ort)
+        for node in body:
+            if not bodies(node):
+                supposed.update(zip(node.outputs, inference.kinds(node), strict=True))
+        returned = [trial.kind(value).sizeless() for value in body.outputs[1 : len(inputs) - 1]]
+        return returned == list(inputs[2:])
+
     def _infer(self, node: ir.Node) -> list[Kind]:
         model, nothing = self._model, [UNKNOWN] * len(node.outputs)
         definition = schema(node.op_type, node.domain, model.opsets.get(node.domain, 1))
@@ -57,7 +72,7 @@ class Inference:
         if not typed or node.op_identifier() in model.functions:
             return nothing
         if definition is None:
-            return contrib_kinds(model, node) if node.domain == MICROSOFT else nothing
+            return contrib_kinds(model, node, self._ort) if node.domain == MICROSOFT else nothing
         data: dict[str, onnx.TensorProto] = {}
         for name, value in zip(proto.input, node.inputs, strict=True):
             if value and value.const_value is not None and small_data(value) is not None:
@@ -76,21 +91,6 @@ class Inference:
             kind if kind.dims is None else kind._replace(dims=trust(node, shapes, kind.dims))
             for kind in kinds
         ]
-
-
-def keeps_ranks(model: Model, body: ir.Graph, inputs: Sequence[Kind]) -> bool:
-    """Whether a Loop's body, given such inputs, returns its carried values as it got them.
-
-    onnx-shape-inference cannot be asked: it gives Unique, Squeeze and PRelu wrong ranks.
-    """
-    supposed = dict(zip(body.inputs, inputs, strict=True))
-    trial = dataclasses.replace(model, kinds=ChainMap(supposed, model.kinds))  # type: ignore[arg-type]
-    inference = Inference(trial)
-    for node in body:
-        if not bodies(node):
-            supposed.update(zip(node.outputs, inference.kinds(node), strict=True))
-    returned = [trial.kind(value).sizeless() for value in body.outputs[1 : len(inputs) - 1]]
-    return returned == list(inputs[2:])
 
 
 def declared(value: ir.Value) -> Kind:

@@ -11,6 +11,7 @@ import msgspec
 import onnx
 import onnx_ir as ir
 
+from partitioner.engines.onnx_runtime import Opener
 from partitioner.errors import ModelError
 from partitioner.graph.model import Model, Names
 from partitioner.graph.nodes import Reads, bodies, is_if, name_of, walk
@@ -26,9 +27,9 @@ from partitioner.tensors.kinds import Kind, kind_of, type_text
 from partitioner.tensors.signature import Port, Signature
 
 
-def normalise(source: Source, options: Options, *, fold: bool = True) -> Model:
+def normalise(source: Source, options: Options, ort: Opener, *, fold: bool = True) -> Model:
     """Without `fold`, nothing is computed ahead: only Constant nodes become constants."""
-    model = simplify(tidy(source, options), options, fold=fold)
+    model = simplify(tidy(source, options), options, ort, fold=fold)
     pairs = zip(model.signature.outputs, model.graph.outputs, strict=True)
     outputs = [_refined(port, model.kind(value)) for port, value in pairs]
     signature = msgspec.structs.replace(model.signature, outputs=outputs)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 import onnx
 
-from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel
+from partitioner.engines.onnx_runtime import OrtConfig, OrtError
 from partitioner.errors import ModelError
 from partitioner.graph.opsets import readable
 from partitioner.model.load import Source, load
 from partitioner.protos import tensors_in
+
+S = TypeVar("S")  # a session, as `ort` opens one
 
 
 class NotRunnable(ModelError):
@@ -26,17 +29,24 @@ class NotRunnable(ModelError):
         super().__init__(f"ONNX Runtime cannot load the model: {str(error).rstrip('.')}; {remedy}")
 
 
-def reference_model(source: Source, config: OrtConfig) -> OrtModel:
+def reference_model(
+    source: Source, config: OrtConfig, ort: Callable[[Path | bytes, OrtConfig, Path | None], S]
+) -> S:
     """The file as it is, or, if ONNX Runtime does not read that, at an opset that it does."""
     try:
         if isinstance(source, onnx.ModelProto):
-            return OrtModel(source.SerializeToString(), config, Path.cwd())
-        return OrtModel(Path(source).expanduser(), config)
+            return ort(source.SerializeToString(), config, Path.cwd())
+        return ort(Path(source).expanduser(), config, None)
     except OrtError:
-        return reference_with(source, (), config)
+        return reference_with(source, (), config, ort)
 
 
-def reference_with(source: Source, tensors: Iterable[str], config: OrtConfig) -> OrtModel:
+def reference_with(
+    source: Source,
+    tensors: Iterable[str],
+    config: OrtConfig,
+    ort: Callable[[Path | bytes, OrtConfig, Path | None], S],
+) -> S:
     """With further outputs: those of `tensors` that the model's top level has."""
     proto = readable(load(source))[0]
     inner = {name for node in proto.graph.node for name in node.output}.difference(
@@ -58,4 +68,4 @@ def reference_with(source: Source, tensors: Iterable[str], config: OrtConfig) ->
                     if Path(entry.value).is_relative_to(folder)
                     else entry.value
                 )
-    return OrtModel(proto.SerializeToString(), config, folder)
+    return ort(proto.SerializeToString(), config, folder)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from partitioner.engines.onnx_runtime import Opener
 from partitioner.graph.model import Model, Names
 from partitioner.graph.nodes import (
     bodies,
@@ -23,7 +24,7 @@ from partitioner.graph.nodes import (
     written,
 )
 from partitioner.model.fold import ConstantFolder
-from partitioner.model.infer import Inference, declared, either, keeps_ranks
+from partitioner.model.infer import Inference, declared, either
 from partitioner.model.lower import Lowerer
 from partitioner.model.nan import tested_values
 from partitioner.model.structure import prune
@@ -36,14 +37,15 @@ from partitioner.tensors.kinds import Kind
 _UNFOLDED = "constants were not folded, because ONNX Runtime refused the folded model"
 
 
-def simplify(model: Model, options: Options, *, fold: bool) -> Model:
+def simplify(model: Model, options: Options, ort: Opener, *, fold: bool) -> Model:
     """The result takes over the model's graph."""
     prune(model.graph)
     kinds, names, tested = dict(model.kinds), Names(model.names), tested_values(model.graph)
     model = dataclasses.replace(model, kinds=kinds, names=names)
     around = Circumstances(model, names, tested, options.precision == "fp16", in_tensorrt)
     lowerer = Lowerer(around, dequantize=options.dequantize)
-    _Pass(model, kinds, names, ConstantFolder(model, computes=fold), lowerer).visit(model.graph)
+    folder, inference = ConstantFolder(model, ort, computes=fold), Inference(model, ort)
+    _Pass(model, kinds, names, inference, folder, lowerer).visit(model.graph)
     prune(model.graph)
     return dataclasses.replace(
         model,
@@ -62,12 +64,13 @@ class _Pass:
         model: Model,
         kinds: dict[ir.Value, Kind],
         names: Names,
+        inference: Inference,
         folder: ConstantFolder,
         lowerer: Lowerer,
     ) -> None:
         """`kinds` and `names` are the model's own, which this pass adds to."""
         self._model, self._kinds, self._names = model, kinds, names
-        self._inference, self._folder, self._lowerer = Inference(model), folder, lowerer
+        self._inference, self._folder, self._lowerer = inference, folder, lowerer
 
     def visit(self, graph: ir.Graph) -> None:
         for node in graph:
@@ -146,7 +149,7 @@ class _Pass:
         ranked = [*found[:2], *first]
         return (
             ranked
-            if len(ranked) == len(found) and keeps_ranks(self._model, body, ranked)
+            if len(ranked) == len(found) and self._inference.keeps_ranks(body, ranked)
             else found
         )
 

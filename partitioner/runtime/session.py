@@ -14,7 +14,7 @@ from partitioner.bundle.cache import Cache
 from partitioner.bundle.format import Plan, all_blocks
 from partitioner.bundle.reader import Bundle
 from partitioner.engines.runner import UnsupportedGpu
-from partitioner.errors import DeviceError, FeedError, OptionError
+from partitioner.errors import SLIPS, DeviceError, FeedError, OptionError, internal, own_faults
 from partitioner.kernels.device import DeadContext, death_of, open_device
 from partitioner.locks import Guard
 from partitioner.notes import Warner
@@ -151,9 +151,11 @@ class InferenceSession:
                     raise FeedError(unknown_name("output", name, self._all_names))
         if output_device != "cpu":
             _choice("output_device", output_device, ("cpu", "cuda"))
-        results = self._dispatch(
-            self._run_on, self._read(input_feed, None, output_device == "cuda")
-        )
+        call = self._read(input_feed, None, output_device == "cuda")
+        try:  # as `own_faults` does, which would cost every call a microsecond
+            results = self._dispatch(self._run_on, call)
+        except SLIPS as error:
+            raise internal(error) from error
         return [results[name] for name in names]
 
     def placements(self) -> list[Placement]:
@@ -165,7 +167,9 @@ class InferenceSession:
     def profile(self, input_feed: Mapping[str, Any]) -> list[Span]:
         """Run once, waiting for and timing each block and copy. That is slower than `run`."""
         spans: list[Span] = []
-        self._dispatch(self._run_on, self._read(input_feed, spans, False))
+        call = self._read(input_feed, spans, False)
+        with own_faults():
+            self._dispatch(self._run_on, call)
         return spans
 
     def warm_up(
@@ -187,7 +191,8 @@ class InferenceSession:
             least = concurrency if pool is self._gpu else 1
             pool.warm_up(least, calls, partial(self._new_record, off_gpu))
 
-        self._dispatch(warm, max(calls, key=lambda call: len(call.gpu_inputs)))
+        with own_faults():
+            self._dispatch(warm, max(calls, key=lambda call: len(call.gpu_inputs)))
         if self._code is not None and not self._loss:
             self._code.save()
 

@@ -127,7 +127,9 @@ def _implied(
             axes.append(by_name[size])
         elif seen or axis == 0:
             sizes = [shape[axis] for shape in seen]
-            axes.append((min(sizes), sizes[0], max(sizes)) if sizes else _DEFAULT_BATCH)
+            # A sample widens what a leading axis would get without one, and never narrows it.
+            spanned = [*sizes, *(_DEFAULT_BATCH if axis == 0 and port.ranked else ())]
+            axes.append((min(spanned), sizes[0] if sizes else _DEFAULT_BATCH[1], max(spanned)))
             words = (
                 f"axis {axis} of {port.name!r} has no range, so it gets "
                 f"{':'.join(map(str, axes[-1]))}"

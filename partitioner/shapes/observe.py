@@ -7,7 +7,7 @@ an If, and so that a run that fails keeps what it found before.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Hashable, Iterator, Sequence, Set
+from collections.abc import Collection, Container, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,7 +16,8 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel
+from partitioner import limits
+from partitioner.engines.onnx_runtime import Opener, OrtConfig, OrtError, Session
 from partitioner.graph.extract import extract
 from partitioner.graph.model import Model, Names
 from partitioner.graph.nodes import SMALL, branches, is_if, name_of, written
@@ -26,10 +27,14 @@ from partitioner.tensors.kinds import UNKNOWN, Kind, parse_type
 from partitioner.tensors.signature import Feed
 
 _SEGMENT = 1000  # nodes; ONNX Runtime loads many small graphs sooner than one large one
-_SECONDS = 600  # generated inputs can keep a Loop from ending
 
 Values = dict[ir.Value, Any]
 Runs = dict[int, Values]  # what each run has computed so far
+
+
+class Trial(NamedTuple):
+    feed: Feed | None  # None if it is too large to generate
+    generated: bool
 
 
 class Wanted(NamedTuple):
@@ -37,6 +42,7 @@ class Wanted(NamedTuple):
     once: Set[Hashable] = frozenset()  # those of them that only the first feed need reach
     small: Set[ir.Value] = frozenset()  # their contents are recorded, if they are small
     whole: Set[ir.Value] = frozenset()  # their contents are recorded
+    suspect: Container[ir.Value] = frozenset()  # their shapes are recorded even if they are known
     peaks: bool = False
 
 
@@ -60,16 +66,20 @@ class Observations:
 
 def observe(
     model: Model,
-    feeds: Sequence[Feed],
+    trials: Sequence[Trial],
     wanted: Wanted,
     store: WeightStore,
     custom_ops: tuple[str, ...],
+    ort: Opener,
 ) -> Observations:
-    return _Observer(model, wanted, store, OrtConfig(custom_ops, optimise=False)).watch(feeds)
+    return _Observer(model, wanted, store, OrtConfig(custom_ops, optimise=False), ort).watch(trials)
 
 
 class _Observer:
-    def __init__(self, model: Model, wanted: Wanted, store: WeightStore, config: OrtConfig) -> None:
+    def __init__(
+        self, model: Model, wanted: Wanted, store: WeightStore, config: OrtConfig, ort: Opener
+    ) -> None:
+        self._ort, self._generated = ort, set[int]()
         self._model, self._wanted, self._store, self._config = model, wanted, store, config
         self._seen, self._names = Observations(), Names(model.names)
         self._chosen: set[ir.Node] = set()
@@ -78,11 +88,15 @@ class _Observer:
         self._every_run = set(self._chosen)
         self._choose(model.graph, wanted.values)
 
-    def watch(self, feeds: Sequence[Feed]) -> Observations:
+    def watch(self, trials: Sequence[Trial]) -> Observations:
         graph, runs = self._model.graph, {}
-        for run, feed in enumerate(feeds):
-            runs[run] = {value: feed[name_of(value)] for value in graph.inputs}
-            self._record(run, runs[run])
+        self._generated = {run for run, trial in enumerate(trials) if trial.generated}
+        for run, (feed, _) in enumerate(trials):
+            if feed is None:
+                self._seen.failures[run] = f"they exceed {limits.GENERATED_FEED_BYTES >> 20} MiB"
+            else:
+                runs[run] = {value: feed[name_of(value)] for value in graph.inputs}
+                self._record(run, runs[run])
         self._run(graph, runs, taken=True)
         return self._seen
 
@@ -115,7 +129,7 @@ class _Observer:
         last_read.update(dict.fromkeys(graph.outputs, len(segments)))
         for number, segment in enumerate(segments):
             if segment[0] not in self._every_run and graph is self._model.graph:
-                runs = {0: runs[0]}
+                runs = {0: runs[0]} if 0 in runs else {}
             if segment[0] in self._opened:
                 self._branch(segment[0], runs, taken)
             else:
@@ -158,7 +172,11 @@ class _Observer:
         self._learn_types(nodes, inputs, [value for value in made if not self._kind(value).known])
         fetched = [v for v in made if v in kept or v in wanted.small or v in wanted.whole]
         tensors = [value for value in made if self._kind(value).dtype and value not in kept]
-        measured = [value for value in tensors if self._model.kind(value).static is None]
+        measured = [
+            value
+            for value in tensors
+            if self._model.kind(value).static is None or value in wanted.suspect
+        ]
         floats = [v for v in made if wanted.peaks and self._kind(v).dtype == ir.DataType.FLOAT]
         outputs = {value: self._kind(value).shapeless() for value in fetched}
         proto = extract(self._model, nodes, inputs, outputs, self._store.write)
@@ -187,14 +205,15 @@ class _Observer:
             self._seen.kinds.update((value, parse_type(types[name_of(value)])) for value in untyped)
 
     def _results(
-        self, session: OrtModel, inputs: Collection[ir.Value], runs: Runs, taken: bool
+        self, session: Session, inputs: Collection[ir.Value], runs: Runs, taken: bool
     ) -> Iterator[tuple[int, Iterator[Any]]]:
         """Of each run that has come this far, and does not fail here."""
         for run, values in runs.items():
             if all(value in values for value in inputs):
                 feed = {name_of(value): values[value] for value in inputs}
                 try:
-                    yield run, iter(session.run_within(feed, _SECONDS))
+                    start = session.run_generated if run in self._generated else session.run
+                    yield run, iter(start(feed))
                 except OrtError as error:
                     if taken:
                         self._seen.failures.setdefault(run, str(error))
@@ -207,9 +226,9 @@ class _Observer:
                 proto.graph.node.add(op_type=op, input=[source], output=[name])
             proto.graph.output.add(name=name)
 
-    def _load(self, proto: onnx.ModelProto) -> OrtModel:
+    def _load(self, proto: onnx.ModelProto) -> Session:
         try:
-            return OrtModel(proto.SerializeToString(), self._config, self._store.folder)
+            return self._ort(proto.SerializeToString(), self._config, self._store.folder)
         except OrtError as error:
             raise NotRunnable(error) from error
 

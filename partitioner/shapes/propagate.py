@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from partitioner.errors import InternalError
 from partitioner.graph.fact import Contents, Fact
 from partitioner.graph.model import Model
 from partitioner.graph.nodes import SMALL, name_of, operand, walk, written
@@ -34,7 +35,7 @@ HEADROOM = 2  # a sampled size may grow to this many times the largest seen
 _SAMPLED = symbol(Atom(0, 0, 0, sampled=True))
 
 # What a rule may hit in a node that is invalid, as one in a branch that never runs can be.
-_NO_ANSWER = (Unknowable, IndexError, ValueError, TypeError, ZeroDivisionError)
+_INVALID_NODE = (IndexError, ValueError, ZeroDivisionError)
 
 
 def size_operands(model: Model) -> set[ir.Value]:
@@ -59,6 +60,7 @@ class Propagation:
         self._known: dict[ir.Value, Fact] = {}
         self._from_data: set[ir.Value] = set()
         self._rankless: set[ir.Value] = set()  # known to vary in rank, whatever a run shows
+        self.raised: dict[ir.Value, Exception] = {}  # per first output: what its rule raised
         self._symbols: dict[Hashable, Size] = {}
         self.facts = Facts(model, ranges, self._known, sizing, self._from_data)
         self.of = self.facts.of
@@ -106,6 +108,17 @@ class Propagation:
         sampled = isinstance(most, Expr) and most.sampled
         return symbol(Atom(0, typical, hi(most), sampled, frozenset({value})))
 
+    def blame_faulty_rules(self) -> None:
+        """A rule may raise on an invalid node. If the node has run, the rule is wrong."""
+        for value, error in self.raised.items():
+            if 0 in self._seen.shapes(value) and (node := value.producer()):
+                words = f"the shape rule of {node.op_type} raised {error!r} at node {node.name!r}"
+                raise InternalError(words) from error
+
+    def _suspect(self, node: ir.Node, error: Exception) -> None:
+        self.raised[node.outputs[0]] = error
+        self.wanted.add(node.outputs[0])
+
     def _visit(self, graph: ir.Graph) -> None:
         for node in graph:
             for body in spec_of(node).regions(node):
@@ -123,7 +136,10 @@ class Propagation:
             return [None] * count
         try:
             shapes = rule(SizeOperands(self, node))
-        except _NO_ANSWER:
+        except Unknowable:
+            return [None] * count
+        except _INVALID_NODE as error:
+            self._suspect(node, error)
             return [None] * count
         return [*shapes, *[shapes[-1]] * count][:count]
 
@@ -161,7 +177,10 @@ class Propagation:
             self._known[value] = dataclasses.replace(
                 fact, contents=as_contents(found).reshape(shape)
             )
-        except _NO_ANSWER:
+        except Unknowable:
+            return
+        except _INVALID_NODE as error:
+            self._suspect(node, error)
             return
         if Trait.READS_ONLY_SHAPE not in spec.traits and not self._from_data.isdisjoint(
             node.inputs

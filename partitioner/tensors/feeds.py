@@ -35,6 +35,9 @@ def read_feed(source: FeedSource, signature: Signature) -> Feed:
         found = _read_folder(path, names) if path.is_dir() else _read_file(path, names)
     except OSError as error:
         raise FeedError(f"cannot read {path}: {error.strerror or error}; {_FORMS}") from error
+    except (MemoryError, OverflowError) as error:
+        words = f"{path} declares an array that does not fit in memory ({error})"
+        raise FeedError(f"{words}; if it is damaged, save it again") from error
     except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error, DecodeError) as error:
         if "pickle" in str(error):
             raise FeedError(

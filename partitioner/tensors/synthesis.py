@@ -18,12 +18,17 @@ from partitioner.tensors.signature import Feed, Port, Signature
 MIN, OPT, MAX = range(3)
 
 
+class TooLarge(OptionError):
+    """The feed would be over its limit."""
+
+
 def synthesise(
     signature: Signature,
     ranges: Mapping[str, Range],
     samples: Sequence[Feed],
     which: int,
     fill: int = 1,
+    most_bytes: int = limits.SYNTHESISED_BYTES,
 ) -> Feed:
     """Without a sample, floats are random in [0, 1) and integers are `fill`."""
     shapes = {name: tuple(given[which]) for name, given in ranges.items()}
@@ -38,16 +43,16 @@ def synthesise(
         for axis in reversed(range(len(given.min)))
         if given.min[axis] != given.max[axis]
     ]
-    feed = {}
+    feed, total = {}, 0
     for port in signature.inputs:
         if port.name not in shapes or port.dtype is None:
             feed[port.name] = sample[port.name] if sample else _container(port)
             continue
         shape, source = shapes[port.name], sample.get(port.name)
-        if math.prod(shape) * port.dtype.itemsize > limits.SYNTHESISED_BYTES:
-            raise OptionError(
-                f"input {port.name!r} at shape {list(shape)} is over the limit of "
-                f"{limits.SYNTHESISED_BYTES >> 30} GiB for a generated input; narrow its range"
+        if (total := total + math.prod(shape) * port.dtype.itemsize) > most_bytes:
+            raise TooLarge(
+                f"with {port.name!r} at shape {list(shape)}, a generated feed is over the limit of "
+                f"{most_bytes >> 20} MiB; give a feed of your own"
             )
         usable = source is not None and source.size and source.ndim == len(shape)
         array = _tiled(source, shape) if usable else _generated(port.dtype, shape, fill)
@@ -56,8 +61,13 @@ def synthesise(
 
 
 def _tiled(source: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+    source = source[tuple(map(slice, shape))] if shape else source
     for axis, size in enumerate(shape):
-        source = source.take(range(size), axis, mode="wrap")
+        repeats = [
+            -(-size // max(source.shape[axis], 1)) if own == axis else 1
+            for own in range(len(shape))
+        ]
+        source = np.tile(source, repeats)[(slice(None),) * axis + (slice(size),)]
     return np.asarray(source, order="C")
 
 

@@ -1,14 +1,18 @@
 """Whom a build blames for an error that is not the model's."""
 
+import dataclasses
 import errno
+from functools import partial
 
+import numpy as np
 import onnx
 import pytest
 
 import partitioner
 from partitioner.building import pipeline
 from partitioner.errors import InternalError
-from tests.support.models import model
+from partitioner.ops.registry import SPECS
+from tests.support.models import check, model
 
 CHAIN = model(
     "(float[N,4] x) => (float[N,4] y) { a = Abs(x) b = Tanh(a) c = Add(b, a) y = Relu(c) }"
@@ -53,3 +57,59 @@ def test_only_a_failure_to_write_is_reported_as_one(build, monkeypatch, error, w
     for command in (build, partitioner.plan):
         with pytest.raises(partitioner.PartitionerError, match=words):
             command(CHAIN)
+
+
+def slip(*_, **__):
+    return {}["a typo"]
+
+
+@pytest.mark.parametrize("stage", ["normalise", "analyse", "place", "describe"])
+def test_a_slip_in_any_stage_is_an_internal_error(build, monkeypatch, stage):
+    monkeypatch.setattr(pipeline, stage, slip)
+    for command in (build, partitioner.plan):
+        with pytest.raises(partitioner.InternalError, match="KeyError: 'a typo'") as raised:
+            command(CHAIN)
+        assert isinstance(raised.value.__cause__, KeyError)
+
+
+def test_a_slip_in_a_call_is_an_internal_error(build, monkeypatch):
+    feed = {"x": np.ones((1, 4), np.float32)}
+    with partitioner.InferenceSession(build(CHAIN)[0], "cpu") as session:
+        monkeypatch.setattr("partitioner.runtime.schedule.Schedule.run", slip)
+        for call in (partial(session.run, None), session.profile, session.warm_up):
+            with pytest.raises(partitioner.InternalError, match="a typo"):
+                call(feed)
+
+
+@pytest.mark.parametrize("asked", ["", "1"])
+def test_the_traceback_is_printed_on_request(cli, monkeypatch, asked):
+    monkeypatch.setattr("partitioner.bundle.reader.Bundle.__init__", slip)
+    monkeypatch.setenv("PARTITIONER_TRACEBACK", asked)
+    result = cli("inspect", "anything")
+    assert (result.status, "Traceback (most" in result.err) == (70, bool(asked))
+    assert "not in your input: KeyError: 'a typo'" in result.err
+
+
+@pytest.mark.parametrize("field", ["shape", "contents"])
+@pytest.mark.parametrize(
+    "error", [TypeError, AttributeError, IndexError, ValueError, ZeroDivisionError]
+)
+def test_a_slip_in_a_shape_rule_is_not_taken_for_an_unknown_size(monkeypatch, field, error):
+    def rule(*_):
+        raise error("a typo")
+
+    monkeypatch.setitem(
+        SPECS, ("", "Concat"), dataclasses.replace(SPECS["", "Concat"], **{field: rule})
+    )
+    text = "(float[N] x) => (y) { n = Shape(x)  s = Concat<axis=0>(n, n)  y = Expand(x, s) }"
+    with pytest.raises(partitioner.InternalError, match="a typo"):
+        partitioner.plan(model(text))
+
+
+def test_an_invalid_node_that_never_runs_is_no_fault_of_its_shape_rule(build):
+    text = """(float[N] x, bool c) => (y) {
+        y = If(c)<then_branch = t() => (p) { p = Abs(x) },
+                  else_branch = e() => (q) { r = Squeeze(x)  g = Gather<axis=3>(r, s)  q = Reshape(g, s) }>
+    }"""
+    proto, feed = model(text, s=np.array([-1])), {"x": np.ones(2, np.float32), "c": np.array(True)}
+    check(build(proto, samples=[feed])[0], proto, feed)

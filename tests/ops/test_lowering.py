@@ -248,7 +248,7 @@ def test_zeros_added_after_a_conv_do_not_break_its_engine(build):
     }"""
     proto = model(text, w=noise(2, 2, 3))
     bundle, plan = build(proto, dims={"N": "4:8:16"})
-    assert [block.ops for block in plan.blocks] == [["Conv", "Identity"]]
+    assert [block.ops for block in plan.blocks] == [["Conv", "Mul", "Sub"]]
     check(bundle, proto, {"x": noise(1, 2, 9)})
 
 
@@ -341,3 +341,22 @@ def test_a_loop_with_no_condition_whose_body_reads_one_builds(build, count):
     bundle, plan = build(proto := model(text, three=np.array(3)))
     assert (plan.summary.engines, plan.fallbacks) == (1, [])
     check(bundle, proto, {"x": noise(2), "n": np.array(3)})
+
+
+@pytest.mark.parametrize("flags", ["transA=1", "transB=1", "transA=1, transB=1"])
+@pytest.mark.parametrize(("a", "b"), [([3], [3, 3]), ([3, 3], [3]), ([3], [3]), ([2, 3, 3], [3])])
+def test_a_fused_product_with_a_vector_has_onnx_runtimes_result(build, flags, a, b):
+    proto = model(
+        f"(float{a} a, float{b} b) => (y) {{ y = com.microsoft.FusedMatMul<{flags}>(a, b) }}"
+    )
+    check(build(proto)[0], proto, {"a": noise(*a), "b": noise(*b, seed=1)})
+
+
+@pytest.mark.parametrize(("zero", "right"), [("0.0", np.inf), ("-0.0", -np.inf)])
+def test_adding_zeros_keeps_its_effect_on_a_negative_zero(build, zero, right):
+    text = f"""(float[N] x) => (y) {{
+        s = Shape(x)  z = ConstantOfShape<value = float[1] {{{zero}}}>(s)  a = Add(x, z)  y = Reciprocal(a)
+    }}"""
+    bundle, plan = build(proto := model(text))
+    assert "ConstantOfShape" not in plan.blocks[0].ops
+    assert check(bundle, proto, {"x": np.float32([-0.0, 2])})[0].tolist() == [right, 0.5]

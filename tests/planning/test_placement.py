@@ -1,5 +1,6 @@
 """Which block each node lands in, and the options that steer it."""
 
+import numpy as np
 import pytest
 
 import partitioner
@@ -97,3 +98,14 @@ def test_ten_thousand_nodes_give_the_same_blocks_in_any_order():
     ]
     assert plans[0].summary.engines == plans[0].summary.engine_lower_bound == 100
     assert layout(plans[0]) == layout(plans[1])
+
+
+def test_a_fused_chain_is_not_followed_into_a_branch(build):
+    text = """(int8[2,2] q, float[2,2] w, bool c) => (y) {
+        d = DequantizeLinear(q, s)
+        y = If(c)<then_branch = t() => (p) { m = MatMul(d, w)  r = QuantizeLinear(m, s, z)  p = DequantizeLinear(r, s) },
+                  else_branch = e() => (o) { o = Abs(d) }>
+    }"""
+    proto = model(text, s=np.float32(0.5), z=np.int8(0))
+    feed = {"q": np.int8([[1, 2], [3, 4]]), "w": np.eye(2, dtype=np.float32), "c": np.array(True)}
+    check(build(proto)[0], proto, feed)

@@ -76,7 +76,7 @@ def test_a_node_whose_operand_is_gone_stays_rewritten(build):
         c = Conv(x, w)  s = Shape(c)  z = ConstantOfShape(s)  y = Add(c, z)
     }"""
     bundle, plan = build(proto := model(text, w=f32([[[2]]])), dims={"N": "1:2:4"}, **ON_CPU)
-    assert plan.blocks[0].ops == ["Conv", "Identity"]
+    assert plan.blocks[0].ops == ["Conv", "Mul", "Sub"]
     check(bundle, proto, {"x": noise(2, 1, 4)})
 
 

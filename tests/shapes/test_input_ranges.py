@@ -104,3 +104,12 @@ def test_any_range_is_read_in_order_or_refused_with_our_error(options):
     with contextlib.suppress(partitioner.OptionError):
         low, typical, high = input_ranges(signature, Options.of(options), [])[0]["a"]
         assert 0 <= low[0] <= typical[0] <= high[0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"), [([], [1, 1, 8]), ([2], [1, 2, 8]), ([20, 0], [0, 20, 20])]
+)
+def test_a_sample_never_narrows_the_default_batch(rows, expected):
+    signature = Signature([Port("a", "tensor(float)", ["N"], True)], [], [])
+    ranges, _ = input_ranges(signature, Options(), [{"a": np.ones(count)} for count in rows])
+    assert [point[0] for point in ranges["a"]] == expected

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 import partitioner
+from partitioner.engines.onnx_runtime import OrtModel
 from partitioner.graph.symbolic import hi, lo, opt
 from partitioner.graph.weights import WeightStore
 from partitioner.model.normalise import normalise
@@ -63,8 +64,8 @@ def shape_rule_error(model, feed, outputs, folder):
     except Exception:
         return None  # ONNX Runtime runs some operators only with static shapes
     options = Options(shapes=ranges, samples=[feed], exclude_nodes=["*"])  # so nothing is lowered
-    prepared = normalise(proto, options, fold=False)
-    facts = analyse(prepared, options, WeightStore(Path(folder)))
+    prepared = normalise(proto, options, OrtModel, fold=False)
+    facts = analyse(prepared, options, WeightStore(Path(folder)), OrtModel)
     for value, array in zip(prepared.graph.outputs, outputs, strict=True):
         shape = facts.of(value).shape
         if shape is not None and isinstance(array, np.ndarray):

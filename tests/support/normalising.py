@@ -1,12 +1,13 @@
 """A model as planning first sees it."""
 
+from partitioner.engines.onnx_runtime import OrtModel
 from partitioner.graph.nodes import walk
 from partitioner.model.normalise import normalise
 from partitioner.options import Options
 
 
 def normalised(proto, **options):
-    return normalise(proto, Options.of(options))
+    return normalise(proto, Options.of(options), OrtModel)
 
 
 def ops(proto):

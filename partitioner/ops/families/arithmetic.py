@@ -60,12 +60,19 @@ def _trust_prelu(node: ir.Node, operands: Sequence[Dims | None], inferred: Dims)
 
 def _add_zeros(e: Emitter) -> NewValues | None:
     """`x + zeros_like(x)`. After a Conv, TensorRT takes the zeros for a bias and fails to build."""
-    for x, other in (e.node.inputs, e.node.inputs[::-1]):
+    for x, other in ((e.input(0), e.input(1)), (e.input(1), e.input(0))):
         fill = producer(other, "ConstantOfShape")
         shape = None if fill is None else producer(fill.inputs[0], "Shape")
         if fill is not None and shape is not None and shape.inputs[0] is x and not shape.attributes:
             value = attribute(fill, "value")
-            return [e.make("Identity", x)] if value is None or not value.numpy().any() else None
+            if value is not None and value.numpy().any():
+                return None
+            if e.numpy_type(x).kind != "f" or (
+                value is not None and np.signbit(value.numpy()).all()
+            ):
+                return [e.make("Identity", x)]
+            # The sum turns -0.0 into 0.0. So does this; ONNX Runtime would drop `x + 0`.
+            return [e.make("Sub", e.number(0), e.make("Mul", x, e.number(-1)))]
     return None
 
 

@@ -70,7 +70,12 @@ def _fused_matmul(e: Emitter) -> NewValues:
         require(not e.attribute(flag), f"the rule does not cover {flag}=1")
     operands = [e.input(0), e.input(1)]
     for index, flag in enumerate(("transA", "transB")):
-        if e.attribute(flag) and (rank := e.rank(operands[index])) > 1:
+        if e.attribute(flag):
+            require(
+                min(e.rank(e.input(0)), e.rank(e.input(1))) > 1,
+                f"the rule does not cover {flag}=1 with a vector",
+            )
+            rank = e.rank(operands[index])
             perm = [*range(rank - 2), rank - 1, rank - 2]
             operands[index] = e.make("Transpose", operands[index], perm=perm)
     product, alpha = e.make("MatMul", *operands), e.attribute("alpha", 1.0)

@@ -5,6 +5,7 @@ The build's own check of numbers takes no part: what is tested is that the rules
 
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -41,6 +42,7 @@ class InProcess:
         self.toolchain = flavour.Toolchain("rtx", trt.__version__, flavour.PORTABLE, "")
         self.builder = Builder(trt, self.toolchain)
         self._scratch = tempfile.TemporaryDirectory()
+        self.ort = SimpleNamespace(open=OrtModel)
         self.models = Path(self._scratch.name)
 
     def probe(self, request):

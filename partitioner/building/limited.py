@@ -1,0 +1,64 @@
+"""ONNX Runtime during a build: in a worker, where it can be stopped, and can crash alone."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from partitioner import limits
+from partitioner.engines.onnx_runtime import OrtConfig, OrtError, pickled
+from partitioner.engines.pool import Limits
+from partitioner.engines.worker import Answer, Run
+from partitioner.errors import PartitionerError
+from partitioner.protos import nodes_in
+
+
+class LimitedOrt:
+    """Serves one build."""
+
+    def __init__(self, ask: Callable[[Run, bytes, Limits], Answer]) -> None:
+        """`ask` also takes the model's bytes, which name its weights."""
+        self._ask = ask
+        self.was_stopped = False  # by a limit or a crash, which may not happen again
+        self.loop_seconds = limits.LOOP_SECONDS
+
+    def open(self, model: Path | bytes, config: OrtConfig, folder: Path | None) -> LimitedModel:
+        return LimitedModel(self, model, config, folder)
+
+    def result(self, job: Run, model: bytes, allowed: Limits) -> Any:
+        answer = self._ask(job, model, allowed)
+        if answer.problem:
+            self.was_stopped = True
+            if answer.out_of_time:
+                self.loop_seconds = limits.LATER_LOOP_SECONDS
+            raise OrtError(answer.problem)
+        if isinstance(result := pickle.loads(answer.pickled), PartitionerError):
+            raise result
+        return result
+
+
+class LimitedModel:
+    """A `Session`. Each run is a job of its own, so one that fails costs no other."""
+
+    def __init__(
+        self, ort: LimitedOrt, model: Path | bytes, config: OrtConfig, folder: Path | None
+    ) -> None:
+        self._ort, self._arguments = ort, pickled((model, config, folder))
+        self._bytes = model if isinstance(model, bytes) else b""
+        self.types, self.opaque = ort.result(Run(self._arguments), self._bytes, Limits())
+        self.outputs = list(self.types)
+
+    def run(self, feed: Mapping[str, Any]) -> list[Any]:
+        return self._run(feed, Limits())
+
+    def run_generated(self, feed: Mapping[str, Any]) -> list[Any]:
+        ops = {node.op_type for node in nodes_in(onnx.ModelProto.FromString(self._bytes))}
+        seconds = self._ort.loop_seconds if "Loop" in ops else limits.GENERATED_RUN_SECONDS
+        return self._run(feed, Limits(seconds, limits.GENERATED_RUN_BYTES))
+
+    def _run(self, feed: Mapping[str, Any], allowed: Limits) -> list[Any]:
+        return list(self._ort.result(Run(self._arguments, pickled(feed)), self._bytes, allowed))
