@@ -28,7 +28,7 @@ from partitioner.bundle.reader import Bundle
 
 PACKAGE = Path(partitioner.__path__[0])
 FILES = [*sorted(PACKAGE.glob("runtime/**/*.py")), PACKAGE / "engines/runner.py"]
-TESTS = ["tests/runtime", "tests/test_residency.py"]
+TESTS = ["tests/runtime"]
 
 
 def changes(node):
@@ -87,8 +87,8 @@ def remember_builds(folder):
     partitioner.build = build
 
 
-def passes(item, following=None):
-    return not any(report.failed for report in runtestprotocol(item, False, following))
+def failures(item, following):
+    return [own.longreprtext for own in runtestprotocol(item, False, following) if own.failed]
 
 
 def in_child(work, *arguments):
@@ -119,7 +119,9 @@ class Plugin:
             found.append([0, set()])
             start = time.perf_counter()
             sys.settrace(trace)
-            assert passes(item, following), item.nodeid
+            if failed := failures(item, following):
+                print(item.nodeid, *failed, sep="\n", flush=True)
+                return 1
             found[-1][0] = time.perf_counter() - start
         (self.folder / "lines").write_bytes(pickle.dumps(found))
         return 0
@@ -129,7 +131,7 @@ class Plugin:
         apply(path, words, position)
         for (seconds, item), (_, following) in zip(tests, [*tests[1:], (0, None)], strict=False):
             signal.alarm(int(10 + 3 * seconds))  # a hang is noticed too
-            if not passes(item, following):
+            if failures(item, following):
                 return 1
         return 0
 

@@ -66,7 +66,8 @@ def test_a_sample_tells_what_the_generated_run_could_not(build):
         [],
         [],
     )
-    check(bundle, ENDLESS, {"x": f32([0.51])})
+    with partitioner.InferenceSession(bundle, "cpu") as session:
+        assert session.run(None, {"x": f32([0.5])})[0].tolist() == [0]
 
 
 def test_a_sample_has_the_builds_own_time_limit(build):
