@@ -25,6 +25,7 @@ from _pytest.runner import runtestprotocol
 
 import partitioner
 from partitioner.bundle.reader import Bundle
+from tests.support.simulator.engine import shared_builder
 
 PACKAGE = Path(partitioner.__path__[0])
 FILES = [*sorted(PACKAGE.glob("runtime/**/*.py")), PACKAGE / "engines/runner.py"]
@@ -117,12 +118,12 @@ class Plugin:
         threading.settrace(trace)
         for item, following in zip(items, [*items[1:], None], strict=True):
             found.append([0, set()])
-            start = time.perf_counter()
+            start = time.process_time()  # builds wait for workers, and happen only now
             sys.settrace(trace)
             if failed := failures(item, following):
                 print(item.nodeid, *failed, sep="\n", flush=True)
                 return 1
-            found[-1][0] = time.perf_counter() - start
+            found[-1][0] = time.process_time() - start
         (self.folder / "lines").write_bytes(pickle.dumps(found))
         return 0
 
@@ -130,16 +131,16 @@ class Plugin:
         path, _, words, position = mutant
         apply(path, words, position)
         for (seconds, item), (_, following) in zip(tests, [*tests[1:], (0, None)], strict=False):
-            signal.alarm(int(10 + 3 * seconds))  # a hang is noticed too
+            signal.alarm(int(10 + 5 * seconds))  # a hang is noticed too
             if failures(item, following):
                 return 1
         return 0
 
     def pytest_runtestloop(self, session):
         session.config._tmp_path_factory.getbasetemp()
-        for _ in range(2):  # the first makes the bundles
-            if os.waitpid(in_child(self.measure, session.items), 0)[1]:
-                pytest.exit("the tests fail with no mutant", 1)
+        shared_builder()  # the simulator's, which each child would load again
+        if os.waitpid(in_child(self.measure, session.items), 0)[1]:
+            pytest.exit("the tests fail with no mutant", 1)
         measured = zip(
             pickle.loads((self.folder / "lines").read_bytes()), session.items, strict=True
         )

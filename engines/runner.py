@@ -218,10 +218,13 @@ class Context:
     """Remembers what it has told TensorRT, and tells it only what has changed."""
 
     def __init__(self, engine: Engine, create: Callable[[], Any]) -> None:
-        self._engine, self._loader, self._context = engine, engine.loader, create()
+        self._engine, self._loader = engine, engine.loader
+        self._context: Any = None
+        engine.contexts.add(self)  # first, so that the engine closes it even after an interrupt
+        self._context = create()
         if self._context is None:
+            self.close()
             raise self._loader.failure("create an execution context")
-        engine.contexts.add(self)
         self._shapes: dict[str, Shape] = {}
         self._addresses: dict[str, int] = {}
         self._allocators: dict[str, Any] = {}

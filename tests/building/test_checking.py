@@ -135,7 +135,8 @@ class TestWithNoGpu:
             "import os; from partitioner.engines import check; check.examine = lambda *_: os.abort()"
         )
         _, plan = build(CHAIN, cache_dir=tmp_path / "c")
-        assert (checks(plan), plan.fallbacks) == ([("none", "the check crashed (Aborted)")], [])
+        words = "the check crashed (Aborted) on generated inputs; give real ones with --sample"
+        assert (checks(plan), plan.fallbacks) == ([("none", words)], [])
         monkeypatch.undo()
         assert checks(build(CHAIN, cache_dir=tmp_path / "c")[1])[0][0] == "network"
 

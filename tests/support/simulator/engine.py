@@ -29,7 +29,7 @@ _PARSING = threading.Lock()
 
 
 @functools.cache
-def _builder():
+def shared_builder():
     return Builder(real, flavour.Toolchain("rtx", real.__version__, flavour.PORTABLE, ""))
 
 
@@ -40,7 +40,7 @@ class Blueprint:
         """`shapes` and `values` are ranges by the twin's input names."""
         request = assemble_request(twin, BuilderConfig(), shapes, values).request
         with _PARSING:
-            self._evaluator = evaluator_of(_builder(), request, folder)
+            self._evaluator = evaluator_of(shared_builder(), request, folder)
         self.network = network = self._evaluator.network
         self.inputs = [f"input_{index}" for index in range(len(network.inputs))]
         self.outputs = [f"output_{index}" for index in range(len(network.outputs))]
