@@ -114,7 +114,7 @@ class Options:
         None, "--jobs -j", "Builds at once.  [default: one per core, up to 8]", "N", number=int
     )
     build_timeout: float = _how_to_build(
-        1800, "--build-timeout", "The limit for one engine.", "SECONDS", number=float
+        1800, "--build-timeout", "The limit for one engine or sample.", "SECONDS", number=float
     )
     no_check: bool = _option(
         False, "--no-check", "Do not compare the engines with their twins.", in_rebuild=True

@@ -93,7 +93,7 @@ def judge(pool, case, session, runs):
             return "differs", problem
     groups = placed.groups
     twins = {group: writer.model_of(group)[0] for group in groups}
-    engines = placed.engines
+    engines = [group for group in groups if group.backend.has_engine]
 
     def request(group, build):
         return writer.request(twins[group], group.inputs, group.outputs, build=build).request
