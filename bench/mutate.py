@@ -21,7 +21,6 @@ import types
 from pathlib import Path
 
 import pytest
-from _pytest.runner import runtestprotocol
 
 import partitioner
 from partitioner.bundle.reader import Bundle
@@ -88,10 +87,6 @@ def remember_builds(folder):
     partitioner.build = build
 
 
-def failures(item, following):
-    return [own.longreprtext for own in runtestprotocol(item, False, following) if own.failed]
-
-
 def in_child(work, *arguments):
     if pid := os.fork():
         return pid
@@ -104,6 +99,14 @@ def in_child(work, *arguments):
 class Plugin:
     def __init__(self, chosen, jobs, longest, folder):
         self.chosen, self.jobs, self.longest, self.folder = chosen, jobs, longest, Path(folder)
+
+    def pytest_runtest_logreport(self, report):
+        self.failed += [report.longreprtext] * report.failed
+
+    def failures(self, item, following):
+        self.failed = []
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
+        return self.failed
 
     def measure(self, items):
         """Writes down each test's time, and the lines that it reaches."""
@@ -120,7 +123,7 @@ class Plugin:
             found.append([0, set()])
             start = time.process_time()  # builds wait for workers, and happen only now
             sys.settrace(trace)
-            if failed := failures(item, following):
+            if failed := self.failures(item, following):
                 print(item.nodeid, *failed, sep="\n", flush=True)
                 return 1
             found[-1][0] = time.process_time() - start
@@ -132,12 +135,13 @@ class Plugin:
         apply(path, words, position)
         for (seconds, item), (_, following) in zip(tests, [*tests[1:], (0, None)], strict=False):
             signal.alarm(int(10 + 5 * seconds))  # a hang is noticed too
-            if failures(item, following):
+            if self.failures(item, following):
                 return 1
         return 0
 
     def pytest_runtestloop(self, session):
         session.config._tmp_path_factory.getbasetemp()
+        session.config.pluginmanager.unregister(name="terminalreporter")
         shared_builder()  # the simulator's, which each child would load again
         if os.waitpid(in_child(self.measure, session.items), 0)[1]:
             pytest.exit("the tests fail with no mutant", 1)
@@ -182,7 +186,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         remember_builds(folder)
         plugin = Plugin(chosen, arguments.jobs, arguments.longest, folder)
-        return pytest.main([*TESTS, "-q", "--capture=sys", f"--basetemp={folder}/tmp"], [plugin])
+        return pytest.main(
+            [*TESTS, "-q", "--capture=sys", "--tb=line", f"--basetemp={folder}/tmp"], [plugin]
+        )
 
 
 if __name__ == "__main__":
