@@ -10,12 +10,13 @@ import pickle
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import onnx
@@ -95,7 +96,7 @@ class OrtModel:
                 return self._run_opaque(feed)
             return self.session.run(self.outputs, feed, options)  # type: ignore[no-any-return]
         except Exception as error:
-            raise OrtError(_plain(error)) from error
+            _raise_ours(error)
 
     def run_generated(self, feed: Mapping[str, Any]) -> list[Any]:
         options = ort.RunOptions()
@@ -141,7 +142,7 @@ class Binding:
                 binding.bind_output(name)
             self._session.run_with_iobinding(binding)
         except Exception as error:
-            raise OrtError(_plain(error)) from error
+            _raise_ours(error)
         if not self._free:
             return []
         return [np.array(value.numpy()) for value in binding.get_outputs()[len(self._targets) :]]
@@ -227,8 +228,19 @@ def _translated() -> Iterator[None]:
         yield
     except PartitionerError:
         raise
-    except Exception as error:  # ONNX Runtime's exceptions share no base class
+    except Exception as error:
+        _raise_ours(error)
+
+
+def _raise_ours(error: Exception) -> NoReturn:
+    """ONNX Runtime's exceptions share no base class, so they are told by where they arose.
+
+    One from elsewhere, such as a signal handler's, passes as it is.
+    """
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if frame.f_globals.get("__name__", "").partition(".")[0] in ("onnxruntime", "partitioner"):
         raise OrtError(_plain(error)) from error
+    raise error
 
 
 def _plain(error: Exception) -> str:

@@ -10,15 +10,15 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import msgspec
 import psutil
 
+from partitioner.engines.watchdog import Limits, Watchdog
 from partitioner.engines.worker import (
     Answer,
     Build,
@@ -37,19 +37,9 @@ START = "from partitioner.engines.worker import serve; serve()"
 _START_SECONDS = 300
 _PARSE_SECONDS = 120
 _DYING_SECONDS = 2
-_WATCH_SECONDS = 0.02
 _SUBJECTS: dict[type, str] = {Run: "ONNX Runtime", Check: "the check", Evaluate: "the check"}
 _BASE_BYTES = 400 << 20
 _COPIES_OF_WEIGHTS = 4  # what a build holds at its peak
-
-
-class Limits(NamedTuple):
-    """Beside these, a job has the pool's own time limit, and at most the free memory."""
-
-    seconds: float = math.inf
-    memory: float = math.inf  # bytes, beyond what its weights need
-
-
 _NO_LIMITS = Limits()
 
 
@@ -151,6 +141,7 @@ class _Worker:
         assert self.process.stdin is not None and self.process.stdout is not None
         self._requests, self._answers = self.process.stdin, self.process.stdout
         self._greeting: Answer | None = None
+        self._watchdog = Watchdog(self.process)
         with contextlib.suppress(BrokenPipeError):
             send(self._requests, setup)
 
@@ -165,10 +156,7 @@ class _Worker:
 
     def exchange(self, job: Job | None, limits: Limits) -> Answer:
         subject = _SUBJECTS.get(type(job), "TensorRT")
-        done, breaches = threading.Event(), list[Answer]()
-        threading.Thread(
-            target=self._watch, args=(subject, limits, done, breaches), daemon=True
-        ).start()
+        self._watchdog.arm(subject, limits)
         try:
             if job is not None:
                 send(self._requests, job)
@@ -176,37 +164,18 @@ class _Worker:
         except (BrokenPipeError, ValueError):
             answer = None
         finally:
-            done.set()
+            breach = self._watchdog.disarm()
         if answer is not None and answer.fault:
             cause = answer.fault.splitlines()[-1]
             raise InternalError(f"{cause}\nIn a worker process:\n{answer.fault}")
-        if answer is not None and not breaches:
+        if answer is not None and breach is None:
             return answer
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(_DYING_SECONDS)  # or our own signal would be taken for the cause
         self.stop()
         code = self.process.returncode
         how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return breaches[0] if breaches else Answer(problem=f"{subject} crashed ({how})")
-
-    def _watch(
-        self, subject: str, limits: Limits, done: threading.Event, breaches: list[Answer]
-    ) -> None:
-        """Kills the worker past a limit. A cap on its address space would break CUDA."""
-        deadline = time.monotonic() + limits.seconds
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process = psutil.Process(self.process.pid)
-            ceiling = process.memory_info().rss + limits.memory
-            while not done.wait(_WATCH_SECONDS):
-                if time.monotonic() > deadline:
-                    words = f"{subject} did not finish in {limits.seconds:g} s"
-                    breaches.append(Answer(problem=words, out_of_time=True))
-                elif process.memory_info().rss > ceiling:
-                    words = f"{subject} needed more than {limits.memory / 2**30:.1f} GiB of memory"
-                    breaches.append(Answer(problem=words))
-                if breaches:
-                    self.process.kill()
-                    return
+        return breach or Answer(problem=f"{subject} crashed ({how})")
 
     def stop(self) -> None:
         self.process.kill()

@@ -99,7 +99,7 @@ def serve() -> None:
     os.dup2(2, 1)  # the parser prints past its logger
     jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
     setup = receive(sys.stdin.buffer, Setup)
-    threading.Thread(target=_listen, args=(jobs,), daemon=True).start()
+    threading.Thread(target=_listen, args=(jobs, answers), daemon=True).start()
     try:
         builder, greeting = _start(setup or Setup("auto"))
     except PartitionerError as error:
@@ -167,10 +167,13 @@ def _return_freed_memory() -> None:
         trim(0)
 
 
-def _listen(jobs: queue.SimpleQueue[Job]) -> None:
+def _listen(jobs: queue.SimpleQueue[Job], answers: IO[bytes]) -> None:
     """The pipe closes however the parent ends, so no worker outlives it, even in mid-build."""
-    while (job := receive(sys.stdin.buffer, Job)) is not None:
-        jobs.put(job)
+    try:
+        while (job := receive(sys.stdin.buffer, Job)) is not None:
+            jobs.put(job)
+    except Exception:
+        send(answers, Answer(fault=traceback.format_exc()))
     os._exit(0)
 
 

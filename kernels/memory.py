@@ -85,7 +85,7 @@ class Memory:
         return graph
 
     def abandon_capture(self) -> None:
-        """The driver refuses harmlessly if the capture never began, or has ended."""
+        """If the capture never began, or has ended, the driver should only return an error."""
         if self._may_be_capturing:
             with contextlib.suppress(DeviceError):
                 self.device.destroy_graph(self.device.end_capture(self.stream))
@@ -105,11 +105,12 @@ class Memory:
             while store.allocations:
                 with contextlib.suppress(DeviceError):
                     store.free_last()
-        with contextlib.suppress(DeviceError):
-            while self._events:
+        while self._events:
+            with contextlib.suppress(DeviceError):
                 self.device.destroy_event(self._events.pop())
-            stream, self.stream = self.stream, 0
-            if stream:
+        stream, self.stream = self.stream, 0
+        if stream:
+            with contextlib.suppress(DeviceError):
                 self.device.destroy_stream(stream)
 
 

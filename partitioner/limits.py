@@ -1,5 +1,7 @@
 """Limits on what a model may ask for. Each lies above what real models need."""
 
+from collections.abc import Iterable
+
 from partitioner.errors import ModelError
 
 NODES = 2_000_000
@@ -12,6 +14,7 @@ SYNTHESISED_BYTES = 1 << 30  # one generated input, or one sparse tensor made de
 # A run on generated inputs. The user's own samples get --build-timeout, and all the free memory.
 GENERATED_FEED_BYTES = 128 << 20
 GENERATED_RUN_BYTES = 1 << 30  # beside a few copies of the weights
+GENERATED_RUN_GROWTH = 64  # further bytes, for each byte of its inputs
 GENERATED_RUN_SECONDS = 120
 LOOP_SECONDS = 10  # if it has a Loop, which need not end on such inputs
 LATER_LOOP_SECONDS = 1  # once one has not ended
@@ -20,6 +23,12 @@ TOO_DEEP = (
     f"nests If, Loop or Scan bodies more than {NESTING} deep, which is past protobuf's limit; "
     "flatten the control flow and export it again"
 )
+
+
+def generated_run_bytes(inputs: Iterable[object]) -> int:
+    return GENERATED_RUN_BYTES + GENERATED_RUN_GROWTH * sum(
+        getattr(own, "nbytes", 0) for own in inputs
+    )
 
 
 def check_nodes(count: int) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -135,7 +136,7 @@ class Options:
                     f"the option {name!r} is given twice, once as {keyword!r}; keep one"
                 )
             if value is not None:
-                found[name] = listed(name, value) if DECLARED[name].default == () else value
+                found[name] = _plain(name, value)
         return cls(**found)
 
     def __post_init__(self) -> None:
@@ -147,8 +148,25 @@ class Options:
                 continue
             if not (isinstance(value, (int, declared.number)) and cast(float, value) > 0):
                 raise OptionError(f"{name} is {value!r}; give a number above 0")
-        if not isinstance(self.dims or {}, Mapping):
+        if not isinstance(self.dims, Mapping | None):
             raise OptionError(f"dims is {self.dims!r}; give {{name: (min, opt, max)}}")
+
+
+def _plain(name: str, value: Any) -> Any:
+    """As the option's own type. NumPy's numbers, and 0 or 1 for a switch, are welcome."""
+    declared = DECLARED[name]
+    if isinstance(declared.default, bool):
+        if str(value).lower() in ("0", "false", "no", "off") and value:
+            raise OptionError(f"{name} is the text {value!r}, which counts as true; give False")
+        return bool(value)
+    if declared.number is not None and isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    repeats = declared.default == ()
+    items = listed(name, value) if repeats else (value,)
+    is_text = not (declared.is_file or declared.choices or declared.metavar in (RANGE_FORM, "DIR"))
+    if is_text and declared.number is None and not all(isinstance(item, str) for item in items):
+        raise OptionError(f"{name} is {value!r}; give text, as for {declared.flags.split()[0]}")
+    return items if repeats else value
 
 
 DECLARED: dict[str, Declaration] = {

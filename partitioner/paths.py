@@ -12,15 +12,20 @@ from partitioner.errors import OptionError
 PathLike = str | os.PathLike[str]
 
 
-def folder_path(path: PathLike) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise OptionError(f"the folder is given as {path!r}; give its path")
-    return Path(path).expanduser().resolve()
+def as_path(path: PathLike) -> Path:
+    """A leading `~` is expanded as a shell would: only if it names a user."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
+        raise OptionError(f"a file or folder is given as {path!r}; give its path")
+    return Path(os.path.expanduser(path))
+
+
+def real_path(path: PathLike) -> Path:
+    return Path(os.path.realpath(as_path(path)))
 
 
 def libraries(paths: Sequence[PathLike] | PathLike) -> tuple[str, ...]:
     """Absolute paths, so that the loader never searches for a library of the same name."""
-    found = [Path(path).expanduser().absolute() for path in listed("libraries", paths)]
+    found = [as_path(path).absolute() for path in listed("libraries", paths)]
     for path in found:
         if not path.is_file():
             raise OptionError(f"the library {path} does not exist; check the path")

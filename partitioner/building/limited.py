@@ -11,7 +11,7 @@ import onnx
 
 from partitioner import limits
 from partitioner.engines.onnx_runtime import OrtConfig, OrtError, pickled
-from partitioner.engines.pool import Limits
+from partitioner.engines.watchdog import Limits
 from partitioner.engines.worker import Answer, Run
 from partitioner.errors import PartitionerError
 from partitioner.protos import nodes_in
@@ -58,7 +58,7 @@ class LimitedModel:
     def run_generated(self, feed: Mapping[str, Any]) -> list[Any]:
         ops = {node.op_type for node in nodes_in(onnx.ModelProto.FromString(self._bytes))}
         seconds = self._ort.loop_seconds if "Loop" in ops else limits.GENERATED_RUN_SECONDS
-        return self._run(feed, Limits(seconds, limits.GENERATED_RUN_BYTES))
+        return self._run(feed, Limits(seconds, limits.generated_run_bytes(feed.values())))
 
     def _run(self, feed: Mapping[str, Any], allowed: Limits) -> list[Any]:
         return list(self._ort.result(Run(self._arguments, pickled(feed)), self._bytes, allowed))

@@ -24,9 +24,11 @@ from partitioner.bundle.format import Plan
 from partitioner.bundle.reader import ENGINES, PLAN, sha256
 from partitioner.bundle.writer import seal
 from partitioner.engines import onnx_runtime
+from partitioner.errors import OptionError
 from partitioner.model.load import Source
 from partitioner.notes import Warner, log
 from partitioner.options import DECLARED, Options
+from partitioner.paths import as_path
 from partitioner.protos import external_locations
 
 _LARGEST_MODEL = 1 << 30
@@ -83,7 +85,7 @@ class Memo:
             cache.put("plan", self._key, msgspec.msgpack.encode(_Record(keys, warnings)), payload)
 
     def _model(self) -> Path:
-        return Path(self._source).expanduser()  # type: ignore[arg-type]
+        return as_path(self._source)  # type: ignore[arg-type]
 
     def _current_key(self) -> str | None:
         try:
@@ -97,14 +99,18 @@ class Memo:
                     parts[name] = _contents(value) if is_file else value
             known = self._pool.circumstances + code_digest()
             return hashlib.sha256(known + msgspec.json.encode(parts)).hexdigest()
-        except (OSError, TypeError):  # it is not a file, or not plain data; the build will judge it
+        except (
+            OSError,
+            OptionError,
+            TypeError,
+        ):  # it is not a file, or not plain data; the build will judge it
             return None
 
 
 def _contents(files: Any) -> Any:
     if files is None or isinstance(files, tuple):
         return files and [_contents(file) for file in files]
-    if not (path := Path(files).expanduser()).is_file():
+    if not (path := as_path(files)).is_file():
         raise OSError  # reading a pipe would empty it
     return path.name, sha256(path)
 

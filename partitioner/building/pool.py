@@ -24,8 +24,9 @@ from partitioner.bundle.reader import ENGINES, MODELS, sha256
 from partitioner.engines import builder, flavour
 from partitioner.engines.flavour import Toolchain
 from partitioner.engines.network.graph import Array, Rounding
-from partitioner.engines.pool import Limits, WorkerPool
+from partitioner.engines.pool import WorkerPool
 from partitioner.engines.request import Finding, Packed, Reply, Request
+from partitioner.engines.watchdog import Limits
 from partitioner.engines.worker import Answer, Build, Check, Evaluate, Job, Setup
 from partitioner.ops.registry import SPECS
 from partitioner.options import Options
@@ -34,7 +35,6 @@ from partitioner.protos import WEIGHTS
 
 _WEIGHT_NAME = re.compile(rf"{WEIGHTS}/[0-9a-f]{{64}}".encode())
 _INEXACT_OPS = {op: spec.inexact for (domain, op), spec in SPECS.items() if not domain}
-_COPIES_OF_INPUTS = 16  # what a check may hold, for each byte of its inputs
 _REMEDY = " on generated inputs; give real ones with --sample"
 
 T = TypeVar("T")
@@ -120,7 +120,7 @@ class BuildPool:
         job = Check(
             request, os.fsencode(self.models), packed, generated, _INEXACT_OPS, self.custom_ops
         )
-        room = limits.GENERATED_RUN_BYTES + _COPIES_OF_INPUTS * sum(own.nbytes for own in inputs)
+        room = limits.generated_run_bytes(inputs)
         answer = self._send(job, request.model, Limits(memory=room) if generated else Limits())
         return answer.finding or Finding(
             unchecked=answer.problem + _REMEDY * generated, transient=True

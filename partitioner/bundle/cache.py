@@ -21,7 +21,7 @@ from typing import IO
 import platformdirs
 
 from partitioner.errors import OptionError, PartitionerWarning
-from partitioner.paths import PathLike
+from partitioner.paths import PathLike, as_path
 
 FOLDER_VARIABLE, LIMIT_VARIABLE = "PARTITIONER_CACHE_DIR", "PARTITIONER_CACHE_MB"
 
@@ -45,7 +45,7 @@ class Cache:
         chosen = (
             folder or os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_dir("partitioner")
         )
-        self.folder = Path(chosen).expanduser().absolute()
+        self.folder = as_path(chosen).absolute()
         megabytes = os.environ.get(LIMIT_VARIABLE, str(_DEFAULT_MB))
         if not megabytes.isdecimal():
             raise OptionError(f"{LIMIT_VARIABLE} is {megabytes!r}; set it to a whole number of MiB")

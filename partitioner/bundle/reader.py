@@ -18,7 +18,7 @@ from partitioner.bundle.format import FORMAT, Block, Plan, all_blocks
 from partitioner.bundle.mapping import mapped
 from partitioner.bundle.wiring import wiring_problem
 from partitioner.errors import BundleError
-from partitioner.paths import PathLike, folder_path
+from partitioner.paths import PathLike, real_path
 from partitioner.protos import external_locations
 
 PLAN, CHECKSUMS, MODELS, ENGINES = "plan.json", "SHA256SUMS", "models", "engines"
@@ -30,7 +30,7 @@ class Bundle:
     """The plan and the ONNX models are read at once, so that a swap cannot mix two bundles."""
 
     def __init__(self, path: PathLike, *, check_engines: bool = True) -> None:
-        self.path = folder_path(path)
+        self.path = real_path(path)
         if not (self.path / PLAN).is_file():
             raise BundleError(self._not_a_bundle(path))
         text = self._read(PLAN)

@@ -21,7 +21,7 @@ import psutil
 from partitioner.bundle.format import Plan, all_blocks
 from partitioner.bundle.reader import CHECKSUMS, ENGINES, MODELS, PLAN, sha256
 from partitioner.errors import EXHAUSTED, BundleError, system_error
-from partitioner.paths import PathLike, folder_path
+from partitioner.paths import PathLike, real_path
 from partitioner.protos import WEIGHTS, external_locations
 
 _OURS = re.compile(
@@ -48,7 +48,7 @@ def staged(destination: PathLike, objection: Callable[[Path], str | None]) -> It
 
     `objection` is asked about a destination that is not empty, both before and after the body.
     """
-    target = folder_path(destination)
+    target = real_path(destination)
     staging = (
         target.with_name(
             f".{target.name or 'root'}.{_HOST}-{os.getpid()}-{secrets.token_hex(4)}.partial"

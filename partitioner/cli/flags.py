@@ -10,6 +10,7 @@ import click
 
 from partitioner.errors import OptionError
 from partitioner.options import DECLARED, RANGE_FORM
+from partitioner.paths import as_path, real_path
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -89,9 +90,9 @@ def check_target(path: str | None, *inputs: str | None) -> None:
     """Refuse to write over what the command reads, or over a model."""
     if path is None:
         return
-    target = Path(path).expanduser().resolve()
+    target = real_path(path)
     for name in filter(None, inputs):
-        if target.is_relative_to(Path(name).expanduser().resolve()):
+        if target.is_relative_to(real_path(name)):
             raise OptionError(f"writing {path} would change the input {name}; name another file")
     if target.suffix.lower() == ".onnx" and target.exists():
         raise OptionError(f"writing {path} would destroy a model; name another file")
@@ -99,7 +100,7 @@ def check_target(path: str | None, *inputs: str | None) -> None:
 
 def write_file(path: str, write: Callable[[Path], object]) -> None:
     """A failure leaves an earlier file whole."""
-    target = Path(path).expanduser()
+    target = as_path(path)
     direct = target.exists() and not target.is_file()  # such as /dev/stdout
     partial = target if direct else target.with_name(f".{target.name}.partial")
     try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import signal
 import sys
 import traceback
 import warnings
@@ -15,6 +14,7 @@ import click
 
 import partitioner
 from partitioner.cli import building, running, tools
+from partitioner.cli.signals import INTERRUPTED, stop_on_signals
 from partitioner.cli.streams import OutputFailure, guard_streams
 from partitioner.errors import (
     InternalError,
@@ -25,7 +25,7 @@ from partitioner.errors import (
 )
 from partitioner.report.text import printable
 
-_BAD_INPUT, _OUR_FAULT, _INTERRUPTED, _PIPE_CLOSED = 2, 70, 130, 141
+_BAD_INPUT, _OUR_FAULT, _PIPE_CLOSED = 2, 70, 141
 _TRACEBACK = "PARTITIONER_TRACEBACK"
 
 
@@ -71,7 +71,7 @@ def _run(arguments: Sequence[str] | None) -> int:
         sys.stdout.flush()
     except (click.Abort, KeyboardInterrupt):
         _say("interrupted")
-        return _INTERRUPTED
+        return INTERRUPTED
     except Exception as error:
         return _report(error)
     finally:
@@ -102,10 +102,8 @@ def _report(error: Exception) -> int:
 
 
 def main() -> NoReturn:
-    for name in ("SIGTERM", "SIGHUP"):  # clean up as for Ctrl-C
-        if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
     guard_streams()
+    stop_on_signals()
     sys.exit(run())
 
 

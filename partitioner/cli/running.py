@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import zipfile
 from collections import Counter
 from pathlib import Path
@@ -13,6 +14,15 @@ import click
 import partitioner
 from partitioner.cli import flags
 from partitioner.report.text import printable
+
+
+class _Number(click.FloatRange):
+    """NaN would pass every bound."""
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value!r} is not a number.", param, ctx)
+        return number
 
 
 @click.command()
@@ -65,12 +75,8 @@ def run(bundle: str, feed: str, output: str, **options: Any) -> None:
 @click.argument("bundle")
 @click.option("--model", required=True, metavar="MODEL", help="The ONNX model to compare with.")
 @flags.feed
-@click.option(
-    "--rtol", type=click.FloatRange(0), help="Relative tolerance.  [default: by precision]"
-)
-@click.option(
-    "--atol", type=click.FloatRange(0), help="Absolute tolerance.  [default: by precision]"
-)
+@click.option("--rtol", type=_Number(0), help="Relative tolerance.  [default: by precision]")
+@click.option("--atol", type=_Number(0), help="Absolute tolerance.  [default: by precision]")
 @flags.session
 def verify(
     bundle: str, model: str, feed: str, rtol: float | None, atol: float | None, **options: Any
@@ -94,7 +100,7 @@ def verify(
 @flags.as_json
 @click.option(
     "--seconds",
-    type=click.FloatRange(0, 86_400, min_open=True),
+    type=_Number(0, 86_400, min_open=True),
     default=2.0,
     show_default=True,
     help="Time per contender for latency; as much again goes to throughput.",

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import tempfile
 from collections import defaultdict
-from pathlib import Path
 
 import click
 
 import partitioner
 from partitioner.cli import flags
+from partitioner.paths import as_path
 from partitioner.report.text import byte_size, printable
 
 
@@ -40,7 +40,7 @@ def demo(output: str | None) -> int:
     from partitioner.report.summary import print_plan
 
     with tempfile.TemporaryDirectory(prefix="partitioner-") as scratch:
-        folder, case = Path(output or scratch).expanduser(), detector()
+        folder, case = as_path(output or scratch), detector()
         model, feed, bundle = (folder / f"detector.{kind}" for kind in ("onnx", "npz", "bundle"))
         for path in (model, feed):
             if path.exists() and not bundle.exists():

@@ -14,7 +14,7 @@ from partitioner.bundle.format import Plan
 from partitioner.bundle.reader import CHECKSUMS, Bundle
 from partitioner.bundle.writer import not_a_bundle, staged
 from partitioner.errors import OptionError
-from partitioner.paths import PathLike
+from partitioner.paths import PathLike, as_path, real_path
 from partitioner.tensors.signature import Port
 
 _TYPES = {
@@ -54,8 +54,10 @@ def export_triton(
         lines += [_tensor(plan, side, port, max_batch_size) for port in distinct]
     lines.append(f"instance_group {{ count: {instances} kind: KIND_{instance_kind.upper()} }}")
     lines += ["dynamic_batching { }"] * bool(max_batch_size)
-    target = Path(repository).expanduser() / name
-    if bundle.path.is_relative_to(target.resolve()) or target.resolve().is_relative_to(bundle.path):
+    target = as_path(repository) / name
+    if bundle.path.is_relative_to(real_path(target)) or real_path(target).is_relative_to(
+        bundle.path
+    ):
         raise OptionError(
             f"{target} and the bundle overlap; name another folder with -o, or another --name"
         )

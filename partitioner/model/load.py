@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from partitioner import limits
 from partitioner.errors import ModelError
+from partitioner.paths import as_path, real_path
 from partitioner.protos import graphs_in, nodes_in, tensors_in
 
 Source = str | os.PathLike[str] | onnx.ModelProto
@@ -41,9 +42,9 @@ def load(source: Source) -> onnx.ModelProto:
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
     elif isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
+        path = as_path(source)
         # A model hub's cache links both the model and its weights into one folder of blobs.
-        label, folders = str(path), [path.parent.resolve(), path.resolve().parent]
+        label, folders = str(path), [real_path(path.parent), real_path(path).parent]
         proto = _read(path)
     else:
         raise ModelError(f"the model is a {type(source).__name__}; pass a path or a ModelProto")
@@ -140,7 +141,7 @@ def _locate(tensor: onnx.TensorProto, folders: list[Path]) -> None:
     if not location or "\0" in location:
         raise ModelError(f"{subject}, which is not a file name; export the model again")
     relative = location.replace("\\", "/")
-    path = (folders[0] / relative).resolve()
+    path = Path(os.path.realpath(folders[0] / relative))
     if not any(path.is_relative_to(folder) for folder in folders):
         raise ModelError(f"{subject}, outside the model's folder; save the model beside them")
     if not path.is_file():

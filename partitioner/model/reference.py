@@ -12,6 +12,7 @@ from partitioner.engines.onnx_runtime import OrtConfig, OrtError
 from partitioner.errors import ModelError
 from partitioner.graph.opsets import readable
 from partitioner.model.load import Source, load
+from partitioner.paths import as_path
 from partitioner.protos import tensors_in
 
 S = TypeVar("S")  # a session, as `ort` opens one
@@ -36,7 +37,7 @@ def reference_model(
     try:
         if isinstance(source, onnx.ModelProto):
             return ort(source.SerializeToString(), config, Path.cwd())
-        return ort(Path(source).expanduser(), config, None)
+        return ort(as_path(source), config, None)
     except OrtError:
         return reference_with(source, (), config, ort)
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 
 from partitioner.errors import OptionError
-from partitioner.paths import PathLike
+from partitioner.paths import PathLike, as_path
 from partitioner.tensors.feeds import read_json
 
 Rate = Annotated[float, msgspec.Meta(ge=1e-3, le=1e9)]
@@ -36,7 +36,7 @@ def read_profile(path: PathLike | None) -> DeviceProfile:
     """A file may set any of the figures; the rest keep their defaults."""
     if path is None:
         return DeviceProfile()
-    document = read_json(Path(path).expanduser(), OptionError)
+    document = read_json(as_path(path), OptionError)
     try:
         profile = msgspec.convert(document, DeviceProfile)
     except msgspec.ValidationError as error:

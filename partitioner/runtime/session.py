@@ -18,7 +18,7 @@ from partitioner.errors import SLIPS, DeviceError, FeedError, OptionError, inter
 from partitioner.kernels.device import DeadContext, death_of, open_device
 from partitioner.locks import Guard
 from partitioner.notes import Warner
-from partitioner.paths import PathLike, libraries
+from partitioner.paths import PathLike, libraries, listed
 from partitioner.runtime.gpu_code import GpuCode
 from partitioner.runtime.host_models import HostModels
 from partitioner.runtime.lane_pool import LanePool
@@ -144,8 +144,8 @@ class InferenceSession:
         `run_options` is accepted for ONNX Runtime's sake, and has no effect.
         """
         names = self._all_names
-        if output_names:
-            names = [output_names] if isinstance(output_names, str) else list(output_names)
+        if output_names is not None and (given := listed("output_names", output_names)):
+            names = list(given)
             for name in names:
                 if not isinstance(name, str) or name not in self._known_names:
                     raise FeedError(unknown_name("output", name, self._all_names))

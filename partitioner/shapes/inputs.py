@@ -11,6 +11,7 @@ from typing import Any
 from partitioner.errors import OptionError
 from partitioner.notes import Note, Topic
 from partitioner.options import Options
+from partitioner.paths import as_path
 from partitioner.shapes.spelling import AxisRange, read_axis_range, read_range, shape_list
 from partitioner.tensors.feeds import read_json
 from partitioner.tensors.ranges import Range
@@ -85,7 +86,7 @@ def _given_shapes(options: Options, ports: Mapping[str, Port]) -> dict[str, Rang
 
 
 def read_shapes(path: Path) -> dict[str, Any]:
-    document = read_json(path.expanduser(), OptionError)
+    document = read_json(as_path(path), OptionError)
     if not isinstance(document, dict):
         raise OptionError(f'{path} does not hold ranges; write {{"input": [min, opt, max]}}')
     return document

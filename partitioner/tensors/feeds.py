@@ -18,10 +18,23 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from partitioner.errors import FeedError, PartitionerError
+from partitioner.paths import as_path
 from partitioner.tensors.signature import Feed, FeedChecker, Signature
 
 FeedSource = str | os.PathLike[str] | Mapping[str, Any]
 
+# What NumPy, zipfile and ONNX raise on a damaged file.
+_DAMAGE = (
+    ValueError,
+    EOFError,
+    KeyError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+    DecodeError,
+)
 _FORMS = "give an .npz, .npy or JSON file, or a folder of input_N.pb files"
 
 
@@ -29,7 +42,7 @@ def read_feed(source: FeedSource, signature: Signature) -> Feed:
     """A feed that fits the signature."""
     if not isinstance(source, str | os.PathLike):
         return FeedChecker(signature).check_feed(source)
-    path = Path(source).expanduser()
+    path = as_path(source)
     names = [port.name for port in signature.inputs]
     try:
         found = _read_folder(path, names) if path.is_dir() else _read_file(path, names)
@@ -38,7 +51,7 @@ def read_feed(source: FeedSource, signature: Signature) -> Feed:
     except (MemoryError, OverflowError) as error:
         words = f"{path} declares an array that does not fit in memory ({error})"
         raise FeedError(f"{words}; if it is damaged, save it again") from error
-    except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error, DecodeError) as error:
+    except _DAMAGE as error:
         if "pickle" in str(error):
             raise FeedError(
                 f"{path} holds Python objects, which are never unpickled; "

@@ -1,15 +1,22 @@
 """Closed pipes, full disks and odd names, as a shell presents them."""
 
+import itertools
 import os
+import signal
 import subprocess
 import sys
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 
+import partitioner
+from partitioner.tensors.feeds import read_feed
+from partitioner.tensors.signature import Port, Signature
 from tests.support import ROOT
 from tests.support.models import model, noise
+from tests.support.runaways import RUNAWAYS
 
 STORED = ROOT / "tests/fixtures/format1.bundle"
 
@@ -81,3 +88,51 @@ def test_an_npy_file_that_claims_a_vast_array_is_refused(cli, files, tmp_path, s
         True,
         True,
     )
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_run_that_is_stuck_inside_onnx_runtime(build, tmp_path, stop):
+    bundle, _ = build(RUNAWAYS["a Loop that never ends"].proto, samples=[{"x": np.float32([0.5])}])
+    np.savez(tmp_path / "x.npz", x=np.float32([1]))
+    command = [sys.executable, "-m", "partitioner", "run", bundle, "-i", "x.npz", "-o", "y.npz"]
+    child = psutil.Popen(["env", "--default-signal", *command, "--device=cpu"], cwd=tmp_path)
+    try:
+        while sum(child.cpu_times()[:2]) < 2:
+            child.cpu_percent(0.05)
+        child.send_signal(stop)
+        assert child.wait(60) == 130
+    finally:
+        if child.is_running():
+            child.kill()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "inspect ~nobody-of-this-name",
+        "inspect loop",
+        "bench {b} -i x.npz --seconds nan",
+        "run {b} -i ~x.npz -o y.npz",
+    ],
+)
+def test_a_plain_mistake_is_not_taken_for_a_fault_of_ours(cli, tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    os.symlink("loop", "loop")
+    assert cli(*arguments.format(b=STORED).split()).status == 2
+
+
+def test_a_feed_file_with_any_one_byte_changed_is_read_or_refused(tmp_path):
+    signature = Signature([Port("x", "tensor(float)", [2], True)], [], [])
+    np.savez_compressed(tmp_path / "x.npz", x=noise(2))
+    np.save(tmp_path / "x.npy", noise(2))
+    (tmp_path / "x.pb").write_bytes(onnx.numpy_helper.from_array(noise(2), "x").SerializeToString())
+    refused = 0
+    for path in list(tmp_path.iterdir()):
+        data = path.read_bytes()
+        for index, change in itertools.product(range(len(data)), (1, 0x40, 0xFF)):
+            path.write_bytes(data[:index] + bytes([data[index] ^ change]) + data[index + 1 :])
+            try:
+                read_feed(path, signature)
+            except partitioner.FeedError:
+                refused += 1
+    assert refused > 500

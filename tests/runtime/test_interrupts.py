@@ -1,6 +1,7 @@
 """Ctrl-C at any line of a call leaves the session right."""
 
 import gc
+import itertools
 import random
 import sys
 import threading
@@ -164,3 +165,23 @@ def test_a_signal_handler_can_call_or_close_the_session_that_it_has_interrupted(
     assert seen
     with pytest.raises(PartitionerError, match="closed"):
         run(session, 2)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_signal_handlers_own_exception_passes_as_it_is(built, gpu, device):
+    def handler(file, line):
+        if file.endswith("engines/onnx_runtime.py") and next(steps) == step:
+            raise TimeoutError("the caller's own")
+
+    gpu.tensorrt.learn(built)
+    with InferenceSession(built, device) as session:
+        for step in itertools.count():
+            for _ in range(3):
+                run(session, 2)
+            steps = itertools.count()
+            try:
+                interrupt(lambda: run(session, 2), handler)
+            except TimeoutError:
+                continue
+            assert next(steps) == step > 3  # it returned only because every line had been tried
+            break

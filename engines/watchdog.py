@@ -1,0 +1,68 @@
+"""Kills a worker that passes its limits. A cap on its address space would break CUDA."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import subprocess
+import threading
+import time
+from typing import NamedTuple
+
+import psutil
+
+from partitioner.engines.worker import Answer
+
+_INTERVAL = 0.02  # seconds
+
+
+class Limits(NamedTuple):
+    """Beside these, a job has the pool's own time limit, and at most the free memory."""
+
+    seconds: float = math.inf
+    memory: float = math.inf  # bytes, beyond what its weights need
+
+
+class Watchdog:
+    """Its thread ends with the process."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self._process, self._usage, self._lock = (
+            process,
+            psutil.Process(process.pid),
+            threading.Lock(),
+        )
+        self._subject, self._limits = "", Limits()
+        self._started, self._held_before = 0.0, 0
+        self._breach: Answer | None = None
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def arm(self, subject: str, limits: Limits) -> None:
+        with self._lock:
+            self._subject, self._limits = subject, limits
+            self._started, self._held_before = time.monotonic(), self._held()
+
+    def disarm(self) -> Answer | None:
+        """What to answer instead, if the process has been killed."""
+        with self._lock:
+            self._limits = Limits()
+            return self._breach
+
+    def _watch(self) -> None:
+        while self._breach is None and self._process.returncode is None:
+            time.sleep(_INTERVAL)
+            with self._lock:
+                seconds, memory = self._limits
+                if time.monotonic() - self._started > seconds:
+                    words = f"{self._subject} did not finish in {seconds:g} s"
+                    self._breach = Answer(problem=words, out_of_time=True)
+                elif self._held() - self._held_before > memory:
+                    words = f"{self._subject} needed more than {memory / 2**30:.1f} GiB of memory"
+                    self._breach = Answer(problem=words)
+                if self._breach is not None:
+                    self._process.kill()
+
+    def _held(self) -> int:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return int(self._usage.memory_info().rss)
+        return 0

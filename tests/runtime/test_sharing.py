@@ -1,0 +1,153 @@
+"""What a session's lanes share: the pool, ONNX Runtime's sessions, and compiled code."""
+
+import dataclasses
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+from cuda.bindings.driver import CUresult
+
+from partitioner import BundleError, DeviceError, InferenceSession, PartitionerWarning
+from partitioner.bundle.cache import Cache
+from partitioner.engines.onnx_runtime import CPU, CUDA, OrtError, OrtModel
+from partitioner.runtime import gpu_code, host_models, lane_pool
+from partitioner.runtime.lane_pool import LanePool
+from tests.support.models import model, noise
+from tests.support.runtime_cases import (
+    KERNELS,
+    chain_feed,
+    many_blocks,
+    recorded_warnings,
+    run_and_compare,
+)
+
+
+def test_a_call_that_waits_is_woken_and_close_waits_for_both(monkeypatch):
+    monkeypatch.setattr(lane_pool, "_LOOK_AGAIN", 60)
+    entered, leave, closed = threading.Semaphore(0), threading.Semaphore(0), []
+    lane = SimpleNamespace(is_sound=True, close=lambda: closed.append(1))
+    lane.run = lambda *_: (entered.release(), leave.acquire())
+    pool = LanePool(lambda: lane, 1)
+    with ThreadPoolExecutor(3) as threads:
+        calls = [threads.submit(pool.run, None, None) for _ in range(2)]
+        entered.acquire()
+        assert not entered.acquire(timeout=0.2)
+        assert not pool.close(wait=False)
+        leave.release()
+        assert entered.acquire(timeout=5)
+        monkeypatch.setattr(lane_pool, "_LOOK_AGAIN", 0.01)
+        closing = threads.submit(pool.close)
+        with pytest.raises(TimeoutError):
+            closing.result(0.2)
+        leave.release()
+        assert (closing.result(), closed, all(call.result() for call in calls)) == (True, [1], True)
+
+
+def test_a_lane_that_the_gpu_has_failed_gives_up_its_contexts(chain, gpu):
+    with InferenceSession(chain, "cuda") as session:
+        held = len(gpu.leaks)
+        for _ in range(3):
+            gpu.failures["upload"] = CUresult.CUDA_ERROR_OUT_OF_MEMORY
+            with pytest.raises(DeviceError):
+                run_and_compare(session, 4)
+        assert len(gpu.leaks) == 3 < held  # the engines alone
+        gpu.failures.clear()
+        run_and_compare(session, 4)
+
+
+def test_an_error_in_the_background_is_told_by_the_next_call(chain, gpu):
+    gpu.tensorrt.fail(gpu.blueprints["b0"], "compile")
+    with recorded_warnings() as said, InferenceSession(chain, "cuda") as session:
+        for _ in range(2):
+            run_and_compare(session, 5)
+        assert ["in the background" in words for words in said] == [True]
+
+
+def test_identical_blocks_fail_together_and_a_fatal_warning_stops_every_call(build, gpu):
+    bundle, _ = build(many_blocks(2, 4))
+    gpu.tensorrt.fail(gpu.tensorrt.learn(bundle)["b0"], "enqueue")
+    with InferenceSession(bundle) as session, warnings.catch_warnings(action="error"):
+        for _ in range(3):
+            with pytest.raises(PartitionerWarning, match="blocks b0, b2 run on the CPU"):
+                session.run(None, {"x": noise(4)})
+
+
+def test_a_fatal_warning_stops_a_new_schedule_that_has_a_twin_for_a_failed_engine(chain, gpu):
+    gpu.tensorrt.fail(gpu.blueprints["b2"], "enqueue")
+    with InferenceSession(chain) as session, warnings.catch_warnings(action="error"):
+        for output_device in ("cpu", "cuda"):
+            with pytest.raises(PartitionerWarning, match="block b2 runs on the CPU"):
+                session.run(None, chain_feed(4), output_device=output_device)
+
+
+def test_compiled_code_is_stored_once_and_the_cache_is_trimmed(build, gpu, tmp_path, monkeypatch):
+    bundle, _ = build(model("(float[4] x) => (y) { a = Exp(x)  y = NonZero(a) }"), **KERNELS)
+    gpu.tensorrt.learn(bundle)
+    done, put = [], Cache.put
+    monkeypatch.setattr(gpu_code, "compile_kernels", lambda _: done.append("compile") or b"\x7fELF")
+    monkeypatch.setattr(Cache, "put", lambda *a: done.append(a[1]) or put(*a))
+    monkeypatch.setattr(Cache, "trim", lambda _: done.append("trim"))
+    for _ in range(2):
+        with InferenceSession(bundle, "cuda", cache_dir=tmp_path / "cache") as session:
+            session.warm_up()
+    assert (done, gpu.leaks) == (["compile", "kernels", "trim", "runtime", "trim"], [])
+
+
+@pytest.fixture
+def providers(monkeypatch):
+    """Records what each model asks for. It runs on the CPU, and claims `loads` as its provider."""
+    state = SimpleNamespace(asked=[], loads=CUDA, available=[CUDA, CPU])
+
+    class Model(OrtModel):
+        provider = property(lambda _: state.loads)
+
+        def __init__(self, data, config, weights):
+            state.asked.append(config.providers)
+            super().__init__(data, dataclasses.replace(config, providers=(CPU,)), weights)
+
+    monkeypatch.setattr(host_models, "OrtModel", Model)
+    monkeypatch.setattr(host_models, "available_providers", lambda: state.available)
+    return state
+
+
+def test_only_the_cpu_blocks_go_to_the_cuda_provider(chain, providers):
+    with InferenceSession(chain, "cuda", fallback_provider="cuda") as session, recorded_warnings():
+        assert providers.asked == [((CUDA, {"device_id": 0}), CPU)] * 3
+        run_and_compare(session, 99)
+        assert providers.asked[3:] == [(CPU,)] * 3
+        assert [own.device for own in session.placements()] == ["cpu", "onnxruntime-cuda"] * 3
+
+
+@pytest.mark.parametrize(
+    ("change", "words"), [({"loads": CPU}, "did not load"), ({"available": []}, "has no CUDA")]
+)
+def test_without_the_cuda_provider_every_block_is_loaded_for_the_cpu(
+    chain, providers, change, words
+):
+    vars(providers).update(change)
+    with pytest.warns(PartitionerWarning, match=words):
+        session = InferenceSession(chain, fallback_provider="cuda")
+    with session:
+        run_and_compare(session, 4)
+        assert [own.device for own in session.placements()] == ["tensorrt", "cpu"] * 3
+    assert providers.asked[-3:] == [(CPU,)] * 3
+
+
+@pytest.mark.parametrize(
+    ("words", "remedy"),
+    [
+        ("F is not a registered function/op", "custom_op_libraries"),
+        ("bad", "build the bundle again"),
+    ],
+)
+def test_a_model_that_does_not_load_gets_the_remedy_for_its_cause(
+    chain_bundle, monkeypatch, words, remedy
+):
+    def refuse(*_):
+        raise OrtError(words)
+
+    monkeypatch.setattr(host_models, "OrtModel", refuse)
+    with pytest.raises(BundleError, match=f"cannot load block b0: {words}; .*{remedy}"):
+        InferenceSession(chain_bundle, "cpu")
