@@ -1,11 +1,13 @@
 """What a session checks of its arguments, and what it promises of its results."""
 
+import warnings
 import weakref
 
 import numpy as np
 import pytest
+from cuda.bindings.driver import CUresult
 
-from partitioner import DeviceError, FeedError, InferenceSession, OptionError
+from partitioner import DeviceError, FeedError, InferenceSession, OptionError, PartitionerWarning
 from partitioner.bundle.cache import Cache
 from tests.support.models import model, noise
 from tests.support.runtime_cases import chain_feed, recorded_warnings
@@ -117,3 +119,30 @@ def test_closing_tells_of_an_error_in_the_background_once(chain, gpu):
         session.close()
         session.close()
     assert ["a late compile failed" in words for words in said] == [True]
+
+
+def test_no_cache_leaves_the_cache_alone(chain, tmp_path):
+    with InferenceSession(chain, "cuda", cache_dir=tmp_path, no_cache=True) as session:
+        session.warm_up()
+    assert Cache(tmp_path).entries() == []
+
+
+def test_a_fatal_warning_on_opening_closes_the_session(chain, gpu):
+    gpu.tensorrt.fail(gpu.blueprints["b2"], "deserialize")
+    with warnings.catch_warnings(action="error"), pytest.raises(PartitionerWarning) as raised:
+        InferenceSession(chain)
+    assert ("block b2 runs on the CPU" in str(raised.value), gpu.leaks) == (True, [])
+
+
+def test_a_session_whose_every_engine_fails_to_load_holds_nothing_on_the_gpu(chain, gpu):
+    for blueprint in gpu.blueprints.values():
+        gpu.tensorrt.fail(blueprint, "deserialize")
+    with recorded_warnings() as said, InferenceSession(chain):
+        assert ([words[:27] for words in said], gpu.leaks) == (["every block runs on the CPU"], [])
+
+
+def test_a_call_with_device_arrays_never_falls_back(chain, gpu):
+    with InferenceSession(chain) as session:
+        gpu.failures["upload"] = CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        with pytest.raises(DeviceError, match="OUT_OF_MEMORY"):
+            session.run(None, chain_feed(2), output_device="cuda")
