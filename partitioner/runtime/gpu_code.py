@@ -94,8 +94,9 @@ class GpuCode:
 
     def _release(self) -> None:
         with releasing(self.device):
-            while self.engines:
-                self.engines.popitem()[1].close()
+            for engine in self.engines.values():  # each stays listed, in case of an interrupt
+                engine.close()
+            self.engines.clear()
             if self.loader is not None:
                 self.loader.close()
             kernels, self.kernels = self.kernels, None

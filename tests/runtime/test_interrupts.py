@@ -138,7 +138,7 @@ def test_an_interrupt_at_every_line(built, gpu, device, name):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_close_that_is_interrupted_can_be_finished(built, gpu, device):
     gpu.tensorrt.learn(built)
-    for step in range(0, 10**6, 3):
+    for step in itertools.count():
         session, already = InferenceSession(built, device, no_cache=True), len(gpu.leaks)
         session.warm_up(FEEDS[2])
         was_interrupted = interrupt(session.close, at_step(step))

@@ -41,9 +41,10 @@ def test_a_session_outlives_its_folder(build, gpu, device, fate):
 
 def test_threads_do_not_grow_with_the_number_of_blocks(build):
     bundle, plan = build(proto := many_blocks(30, 20_000), no_check=True)
-    before = psutil.Process().num_threads()
+    before = {thread.id for thread in psutil.Process().threads()}
     with InferenceSession(bundle, "cpu", threads=3) as session:
-        assert (len(plan.blocks), psutil.Process().num_threads() - before) == (60, 4 * 2)
+        started = {thread.id for thread in psutil.Process().threads()} - before
+        assert (len(plan.blocks), len(started)) == (60, 4 * 2)
         feed = {"x": noise(20_000)}
         assert_same(session.run(None, feed), reference(proto, feed))
 
