@@ -1,6 +1,6 @@
 """Builds real models and compares them with ONNX Runtime: python -m bench.corpus_models FOLDER
 
-FOLDER is filled by bench/corpus/fetch.py and export.py. Each bundle runs at its min, opt and max
+FOLDER is filled by the scripts in bench/corpus. Each bundle runs at its min, opt and max
 shapes through the GPU runtime, on the simulated device, where an engine is TensorRT's parsed
 network. TF32 is off, so that float32 is held to float32's tolerance.
 """
@@ -26,7 +26,8 @@ NAMES = sorted(path.stem for path in SHAPES.glob("*.json"))
 
 
 def options_for(folder, name):
-    return {"shapes": SHAPES / f"{name}.json", "samples": folder / f"{name}.npz"}
+    dims = json.loads((SHAPES.parent / "dims.json").read_text("utf-8")).get(name)
+    return {"shapes": SHAPES / f"{name}.json", "dims": dims, "samples": folder / f"{name}.npz"}
 
 
 def feeds_for(plan, sample):
@@ -79,7 +80,9 @@ def main():
     )
     arguments = parser.parse_args()
     folder, failed = arguments.folder, False
-    print("| Model | Strategy | Engines | Lower bound | GPU share of FLOPs | Error | Build, s |")
+    print(
+        "| Model | Strategy | Engines | Lower bound | CPU blocks | GPU share of FLOPs | Error | Build, s |"
+    )
     for name in arguments.names:
         for strategy in arguments.strategy or ("fewest", "auto"):
             bundle, start = folder / f"{name}.{strategy}.bundle", time.perf_counter()
@@ -88,8 +91,9 @@ def main():
             seconds, summary = time.perf_counter() - start, plan.summary
             largest, remarks, problems = check(folder, name, bundle, plan)
             failed |= bool(problems)
+            on_cpu = sum(block.device == "cpu" for block in all_blocks(plan.blocks))
             figures = (
-                f"{summary.engines} | {summary.engine_lower_bound} | {summary.gpu_flop_share:.2%} "
+                f"{summary.engines} | {summary.engine_lower_bound} | {on_cpu} | {summary.gpu_flop_share:.2%} "
                 f"| {largest.relative:.1g} | {seconds:.0f}"
             )
             row = f"| {name} | {strategy} | {figures} |"
