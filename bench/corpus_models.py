@@ -62,7 +62,7 @@ def check(folder, name, bundle, plan):
 
 
 def against_model(session, model, feed):
-    reference, found = Reference(model, feed, OrtConfig()), []
+    reference, found = Reference(model, feed, OrtConfig(saturates=False)), []
     for port, actual in zip(session.get_outputs(), session.run(None, feed), strict=True):
         expected = reference.results[port.name]
         noise = ((other[port.name], expected, cause) for other, cause in reference.variants())

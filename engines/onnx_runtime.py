@@ -47,6 +47,7 @@ class OrtConfig:
     optimise: bool = True
     threads: int = 0  # 0 is one per core
     shares_cores: bool = True  # other sessions run between this one's calls
+    saturates: bool = True  # without VNNI, its fastest products of uint8 and int8 can overflow
 
 
 class Session(Protocol):
@@ -201,6 +202,8 @@ def _session_options(config: OrtConfig, weights: Weights) -> Any:
     options.intra_op_num_threads = config.threads
     if config.shares_cores:
         options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not config.saturates:
+        options.add_session_config_entry("session.x64quantprecision", "1")
     if not config.optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False

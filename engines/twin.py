@@ -65,6 +65,7 @@ class Twin:
         """Nodes that differ only in their names and operands share one session."""
         model = onnx.ModelProto(ir_version=self.proto.ir_version)
         model.opset_import.extend(self.proto.opset_import)
+        model.functions.extend(own for own in self.proto.functions if own.domain == node.domain)
         model.graph.name = "node"
         model.graph.node.append(node)
         alone, outputs = model.graph.node[0], [name for name in node.output if name]

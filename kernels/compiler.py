@@ -14,7 +14,7 @@ from partitioner.kernels.device import Device
 
 THREADS = 256  # as in scan.cuh
 
-_FILES = ("scan.cuh", "nonzero.cu", "nms.cu", "roi_align.cu")
+_FILES = ("scan.cuh", "nonzero.cu", "nms.cu", "roi_align.cu", "scatter.cu")
 # Without fused multiply-adds, a box lies on the same side of a threshold as it does on the CPU.
 _OPTIONS = (b"--std=c++17", b"--fmad=false")
 

@@ -1,9 +1,11 @@
 // NonMaxSuppression. A group is one class of one batch item.
 //
-// 1. Rank each group's boxes by score; among equal scores the lower index comes first.
-// 2. Mark, for each box, the lower-ranked boxes that it overlaps too much: one bit each.
-// 3. Sweep each group in order of rank, 64 boxes at a time, keeping those that no kept box marks.
+// 1. List each group's candidates: the boxes whose scores pass the threshold.
+// 2. Rank the candidates by score; among equal scores the lower index comes first.
+// 3. Sweep them in order of rank, a block's worth at a time, keeping those that no kept box overlaps.
 // 4. Write the kept boxes in order of group, then rank.
+//
+// The memory is linear in the boxes, and all work past the first step depends on the candidates only.
 
 struct Box {
     float y_min, x_min, y_max, x_max, area;
@@ -35,89 +37,94 @@ __device__ inline bool overlaps(const Box& a, const Box& b, float threshold) {
     return shared > 0 && a.area > 0 && b.area > 0 && united > 0 && shared / united > threshold;
 }
 
-// Ranking by counting is quadratic, as marking is, and needs no second pass. `tiles` blocks serve
-// each group. `candidates` gets the number of boxes in the group that pass the score threshold.
+// One block per group. `listed` gets the candidates in order of index, and `candidates` their number.
+extern "C" __global__ void nms_filter(
+    const float* scores, int boxes, int has_floor, float floor, int* listed, int* candidates) {
+    const i64 group = blockIdx.x;
+    scores += group * boxes;
+    listed += group * boxes;
+    // Each thread takes a stretch of boxes, so that one scan serves the whole group.
+    const i64 each = ((i64)boxes + THREADS - 1) / THREADS, first = threadIdx.x * each;
+    const i64 end = first + each < boxes ? first + each : boxes;
+    i64 passing = 0, total;
+    for (i64 box = first; box < end; ++box) passing += !has_floor || scores[box] > floor;
+    i64 place = exclusive_scan(passing, &total);
+    for (i64 box = first; box < end; ++box) {
+        if (!has_floor || scores[box] > floor) listed[place++] = (int)box;
+    }
+    if (threadIdx.x == 0) candidates[group] = (int)total;
+}
+
+// Ranks by counting, which needs no second pass. `tiles` blocks serve each group.
 extern "C" __global__ void nms_rank(
-    const float* scores, int boxes, int tiles, int has_floor, float floor, int* order, int* candidates) {
+    const float* scores, const int* listed, const int* candidates, int boxes, int tiles, int* order) {
     __shared__ float tile[THREADS];
     const i64 group = blockIdx.x / tiles;
-    const int own = blockIdx.x % tiles * THREADS + threadIdx.x;
+    const int start = blockIdx.x % tiles * THREADS, own = start + threadIdx.x, count = candidates[group];
+    if (start >= count) return;
     scores += group * boxes;
-    const float score = own < boxes ? scores[own] : 0;
-    int rank = 0, passing = 0;
-    for (int first = 0; first < boxes; first += THREADS) {
-        if (first + (int)threadIdx.x < boxes) tile[threadIdx.x] = scores[first + threadIdx.x];
+    listed += group * boxes;
+    const float score = own < count ? scores[listed[own]] : 0;
+    int rank = 0;
+    for (int first = 0; first < count; first += THREADS) {
+        if (first + (int)threadIdx.x < count) tile[threadIdx.x] = scores[listed[first + threadIdx.x]];
         __syncthreads();
-        for (int k = 0; k < THREADS && first + k < boxes; ++k) {
+        for (int k = 0; k < THREADS && first + k < count; ++k) {
             const float other = tile[k];
             const bool other_nan = other != other, own_nan = score != score;  // NaN ranks last
             const bool tie = other == score || (other_nan && own_nan);
             rank += other > score || (own_nan && !other_nan) || (tie && first + k < own);
-            passing += !has_floor || other > floor;
         }
         __syncthreads();
     }
-    if (own < boxes) order[group * boxes + rank] = own;
-    if (own == 0) candidates[group] = passing;
-}
-
-// One thread per group, word and box; a warp's threads read the same 64 boxes.
-// `marks` has the shape [groups, boxes, words]. Words below the diagonal are never written or read.
-extern "C" __global__ void nms_mark(
-    const float* corners, const int* order, const int* candidates, i64 groups, int classes,
-    int boxes, int words, int centred, float threshold, u64* marks) {
-    const i64 number = thread_number(), group = number / boxes / words;
-    if (group >= groups) return;
-    const int rank = number % boxes, word = number / boxes % words, count = candidates[group];
-    if (rank >= count || word < rank / 64 || word * 64 >= count) return;
-    corners += group / classes * boxes * 4;
-    order += group * boxes;
-    const Box own = read_box(corners + (i64)order[rank] * 4, centred);
-    u64 bits = 0;
-    for (int bit = 0; bit < 64 && word * 64 + bit < count; ++bit) {
-        const int other = word * 64 + bit;
-        if (other > rank && overlaps(read_box(corners + (i64)order[other] * 4, centred), own, threshold)) {
-            bits |= 1ull << bit;
-        }
-    }
-    marks[(group * boxes + rank) * words + word] = bits;
+    if (own < count) order[group * boxes + rank] = listed[own];
 }
 
 // One block per group. The kept boxes are moved to the front of `order`, and counted in `counts`.
 extern "C" __global__ void nms_sweep(
-    const u64* marks, const int* candidates, int boxes, int words, int limit, u64* removed,
-    int* order, i64* counts) {
-    __shared__ u64 diagonal[64], kept_bits;
-    __shared__ int kept;
+    const float* corners, const int* candidates, int classes, int boxes, int limit, int centred,
+    float threshold, int* order, i64* counts) {
+    constexpr int WORDS = THREADS / 64;
+    __shared__ Box tile[THREADS];
+    __shared__ u64 rivals[THREADS][WORDS];  // for each box: the earlier ones here that overlap it
+    __shared__ int indices[THREADS], kept;  // an index is -1 once its box is out
     const i64 group = blockIdx.x;
-    const int count = candidates[group], used = (count + 63) / 64, own = threadIdx.x;
-    marks += group * boxes * words;
-    removed += group * words;
+    const int count = candidates[group], own = threadIdx.x;
+    corners += group / classes * boxes * 4;
     order += group * boxes;
-    for (int word = own; word < used; word += THREADS) removed[word] = 0;
     if (own == 0) kept = 0;
     __syncthreads();
-    for (int word = 0; word < used && kept < limit; ++word) {
-        const int first = word * 64;
-        if (own < 64 && first + own < count) diagonal[own] = marks[(i64)(first + own) * words + word];
-        __syncthreads();
-        if (own == 0) {
-            u64 gone = removed[word], bits = 0;
-            for (int bit = 0; bit < 64 && first + bit < count && kept < limit; ++bit) {
-                if (gone >> bit & 1) continue;
-                bits |= 1ull << bit;
-                gone |= diagonal[bit];
-                order[kept++] = order[first + bit];
+    for (int first = 0; first < count && kept < limit; first += THREADS) {
+        int index = first + own < count ? order[first + own] : -1;
+        const Box box = read_box(corners + (i64)(index < 0 ? 0 : index) * 4, centred);
+        for (int earlier = 0; earlier < kept; earlier += THREADS) {
+            if (earlier + own < kept) tile[own] = read_box(corners + (i64)order[earlier + own] * 4, centred);
+            __syncthreads();
+            for (int k = 0; k < THREADS && earlier + k < kept && index >= 0; ++k) {
+                if (overlaps(box, tile[k], threshold)) index = -1;
             }
-            kept_bits = bits;
+            __syncthreads();
+        }
+        tile[own] = box;
+        indices[own] = index;
+        __syncthreads();
+        for (int word = 0; word < WORDS; ++word) {
+            u64 bits = 0;
+            for (int k = word * 64; k < word * 64 + 64 && k < own && index >= 0; ++k) {
+                if (indices[k] >= 0 && overlaps(box, tile[k], threshold)) bits |= 1ull << k % 64;
+            }
+            rivals[own][word] = bits;
         }
         __syncthreads();
-        for (int later = word + 1 + own; later < used; later += THREADS) {
-            u64 gone = removed[later];
-            for (int bit = 0; bit < 64; ++bit) {
-                if (kept_bits >> bit & 1) gone |= marks[(i64)(first + bit) * words + later];
+        if (own == 0) {
+            u64 chosen[WORDS] = {};
+            for (int k = 0; k < THREADS && kept < limit; ++k) {
+                u64 beaten = indices[k] < 0;
+                for (int word = 0; word < WORDS; ++word) beaten |= rivals[k][word] & chosen[word];
+                if (beaten) continue;
+                chosen[k / 64] |= 1ull << k % 64;
+                order[kept++] = indices[k];
             }
-            removed[later] = gone;
         }
         __syncthreads();
     }

@@ -1,10 +1,10 @@
-"""Launches the kernels of NonZero, NonMaxSuppression and RoiAlign."""
+"""Launches the kernels of NonZero, NonMaxSuppression, RoiAlign and the scatters."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import msgspec
 import numpy as np
@@ -21,7 +21,12 @@ Shape = tuple[int, ...]
 
 _NONZERO_TILE = THREADS * 8  # ITEMS in nonzero.cu
 _NONZERO_ELEMENTS = {"bool": 0, "uint8": 0, "float32": 1, "int32": 2, "int64": 3}
-_NMS_MARK_BYTES = 256 << 20
+_SCATTER_ELEMENTS = {"float32": 0, "int32": 1, "int64": 2}  # as the enums in scatter.cu
+_REDUCTIONS = ("add", "mul", "max", "min")
+
+# Past these, an index or the number of blocks in a launch would overflow.
+MOST_BOXES = 2**31 - 2 * THREADS  # in all the groups of a NonMaxSuppression
+MOST_ELEMENTS = 2**37  # in any tensor
 
 
 class NotCovered(Exception):
@@ -56,9 +61,13 @@ class Operator:
 
     def _offsets(self, counts: np.uint64, length: int) -> int:
         """Turn counts into offsets, and wait for their total."""
-        memory, total = self._memory, self._total.view((), np.dtype(i64))
         self._launch("counts_to_offsets", 1, counts, i64(length))
-        memory.device.download(self._total.address, int(counts) + 8 * length, 8, memory.stream)
+        return self._read(int(counts) + 8 * length)
+
+    def _read(self, address: int) -> int:
+        """Wait for an int64 on the GPU."""
+        memory, total = self._memory, self._total.view((), np.dtype(i64))
+        memory.device.download(self._total.address, address, 8, memory.stream)
         memory.synchronize()
         return int(total)
 
@@ -75,7 +84,6 @@ class NonZero(Operator):
         self._launch("nonzero_count", tiles, *data, counts)
         found = self._offsets(counts, tiles)
         output.reserve(8 * rank * found)
-        dims = map(i64, (*x.shape, *[1] * (8 - rank)))
         self._launch(
             "nonzero_write",
             found and tiles,
@@ -84,7 +92,7 @@ class NonZero(Operator):
             i64(found),
             pointer(output.address),
             i32(rank),
-            *dims,
+            *_eight(x.shape),
         )
         return rank, found
 
@@ -109,54 +117,33 @@ class NonMaxSuppression(Operator):
                 f"{list(scores.shape)}"
             )
         batches, classes, boxes = scores.shape
-        groups, words, tiles = batches * classes, _blocks(boxes, 64), _blocks(boxes, THREADS)
-        if 8 * groups * boxes * words > _NMS_MARK_BYTES:
+        groups, tiles = batches * classes, _blocks(boxes, THREADS)
+        if groups * boxes > MOST_BOXES:
             raise NotCovered(
                 f"{groups} groups of {boxes} boxes are more than the NonMaxSuppression kernel takes"
             )
         if not groups * boxes * settings.limit:
             output.reserve(0)
             return 0, 3
-        sizes = (
-            4 * groups * boxes,
-            4 * groups,
-            8 * groups * boxes * words,
-            8 * groups * words,
-            8 * (groups + 1),
-        )
-        order, candidates, marks, removed, counts = self._scratch(*sizes)
-        floor = i32(settings.floor is not None), f32(settings.floor or 0)
-        self._launch(
-            "nms_rank",
-            groups * tiles,
+        sizes = 4 * groups * boxes, 4 * groups * boxes, 4 * groups, 8 * (groups + 1)
+        listed, order, candidates, counts = self._scratch(*sizes)
+        given, floor = (
             pointer(scores.buffer.address),
-            i32(boxes),
-            i32(tiles),
-            *floor,
-            order,
-            candidates,
+            (i32(settings.floor is not None), f32(settings.floor or 0)),
         )
-        layout = i64(groups), i32(classes), i32(boxes), i32(words)
-        test = i32(settings.centred), f32(settings.overlap)
+        self._launch("nms_filter", groups, given, i32(boxes), *floor, listed, candidates)
         self._launch(
-            "nms_mark",
-            _blocks(groups * boxes * words, THREADS),
-            pointer(corners.buffer.address),
-            order,
-            candidates,
-            *layout,
-            *test,
-            marks,
+            "nms_rank", groups * tiles, given, listed, candidates, i32(boxes), i32(tiles), order
         )
+        layout = i32(classes), i32(boxes), i32(settings.limit)
+        test = i32(settings.centred), f32(settings.overlap)
         self._launch(
             "nms_sweep",
             groups,
-            marks,
+            pointer(corners.buffer.address),
             candidates,
-            i32(boxes),
-            i32(words),
-            i32(settings.limit),
-            removed,
+            *layout,
+            *test,
             order,
             counts,
         )
@@ -220,6 +207,68 @@ class RoiAlign(Operator):
         return shape
 
 
+class _ScatterSettings(msgspec.Struct):
+    reduction: Literal["add", "mul", "max", "min"]
+    axis: int
+
+
+class Scatter(Operator):
+    """It waits to learn whether every index was valid."""
+
+    def __init__(
+        self, kernels: Kernels, memory: Memory, op: str, settings: _ScatterSettings
+    ) -> None:
+        super().__init__(kernels, memory)
+        self._op, self._settings = op, settings
+
+    def enqueue(self, inputs: Sequence[DeviceTensor], output: Buffer) -> Shape:
+        data, indices, updates = inputs
+        by_rows = self._op == "ScatterND"
+        layout = (self._rows if by_rows else self._elements)(
+            data.shape, indices.shape, updates.shape
+        )
+        if layout is None or not 1 <= len(data.shape) <= 8:
+            shapes = ", ".join(str(list(own.shape)) for own in inputs)
+            raise NotCovered(f"the shapes {shapes} do not fit each other in {self._op}")
+        words, count = math.prod(data.shape) * data.dtype.itemsize // 4, math.prod(updates.shape)
+        output.reserve(4 * words)
+        result = pointer(output.address), *self._scratch(8)
+        start = pointer(data.buffer.address), i64(words), *result
+        self._launch("scatter_start", _blocks(words, THREADS) or 1, *start)
+        self._launch(
+            "scatter_nd" if by_rows else "scatter_elements",
+            _blocks(count, THREADS),
+            *(pointer(indices.buffer.address), i32(indices.dtype.itemsize == 8)),
+            *(pointer(updates.buffer.address), i64(count)),
+            i32(_SCATTER_ELEMENTS[data.dtype.name]),
+            i32(_REDUCTIONS.index(self._settings.reduction)),
+            *result,
+            *layout,
+        )
+        if self._read(int(result[1])):
+            raise NotCovered(
+                f"{self._op} met an index out of range, or NaN in a maximum or minimum"
+            )
+        return data.shape
+
+    def _elements(self, data: Shape, indices: Shape, updates: Shape) -> list[np.generic] | None:
+        rank, axis = len(data), self._settings.axis
+        if indices != updates or len(indices) != rank or not -rank <= axis < rank:
+            return None
+        if any(indices[own] > data[own] for own in range(rank) if own != axis % rank):
+            return None
+        return [i32(rank), i32(axis % rank), *_eight(data), *_eight(indices)]
+
+    def _rows(self, data: Shape, indices: Shape, updates: Shape) -> list[np.generic] | None:
+        if (
+            not indices
+            or indices[-1] > len(data)
+            or updates != (*indices[:-1], *data[indices[-1] :])
+        ):
+            return None
+        return [i32(indices[-1]), i64(math.prod(data[indices[-1] :])), *_eight(data)]
+
+
 def make_operator(
     op: str, settings: Mapping[str, Any], kernels: Kernels, memory: Memory
 ) -> Operator:
@@ -228,6 +277,8 @@ def make_operator(
             return NonMaxSuppression(kernels, memory, msgspec.convert(settings, _NmsSettings))
         if op == "RoiAlign":
             return RoiAlign(kernels, memory, msgspec.convert(settings, _RoiSettings))
+        if op in ("ScatterElements", "ScatterND"):
+            return Scatter(kernels, memory, op, msgspec.convert(settings, _ScatterSettings))
     except msgspec.ValidationError as error:
         raise BundleError(
             f"the settings of a {op} kernel are damaged ({error}); build the bundle again"
@@ -239,3 +290,7 @@ def make_operator(
 
 def _blocks(count: int, each: int) -> int:
     return -(-count // each)
+
+
+def _eight(shape: Shape) -> list[np.int64]:
+    return [i64(size) for size in (*shape, *[1] * (8 - len(shape)))]

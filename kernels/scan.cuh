@@ -1,5 +1,5 @@
-// Shared by all kernels. They use only shared memory and __syncthreads, so that the same source
-// can also be compiled for the host and tested there.
+// Shared by all kernels. They use only shared memory, __syncthreads and atomics, so that the same
+// source can also be compiled for the host and tested there.
 
 typedef long long i64;
 typedef unsigned long long u64;

@@ -80,13 +80,22 @@ class Options:
         (), "--input-only-op", "This operator may only begin an engine.", "OP"
     )
     precision: str = _option(
-        "fp32", "--precision", "fp16 rewrites engines to half precision.", choices=("fp32", "fp16")
+        "fp32",
+        "--precision",
+        "fp16 rewrites engines to half precision; int8 calibrates on the samples.",
+        choices=("fp32", "fp16", "int8"),
+    )
+    float32_nodes: Sequence[str] = _option(
+        (), "--float32-node", "Keep nodes in float32 under any precision.", "GLOB"
     )
     dequantize: bool = _option(
-        False, "--dequantize", "Turn dynamically quantised operators back into float."
+        False, "--dequantize", "Do not round the activations of a quantised model."
     )
+    narrow_float64: bool = _option(False, "--narrow-float64", "Compute float64 nodes in float32.")
     kernels: bool = _option(
-        False, "--kernels", "Use our CUDA kernels for NonZero, NonMaxSuppression and RoiAlign."
+        False,
+        "--kernels",
+        "Use our CUDA kernels for NonZero, NonMaxSuppression, RoiAlign and reducing scatters.",
     )
     tensorrt: str = _option(
         "auto",
@@ -148,6 +157,12 @@ class Options:
                 continue
             if not (isinstance(value, (int, declared.number)) and cast(float, value) > 0):
                 raise OptionError(f"{name} is {value!r}; give a number above 0")
+        if self.precision == "int8" and not self.samples:
+            raise OptionError("--precision int8 calibrates on real inputs; give some with --sample")
+        if self.precision == "int8" and self.dequantize:
+            raise OptionError(
+                "--dequantize removes the rounding that --precision int8 adds; keep one of them"
+            )
         if not isinstance(self.dims, Mapping | None):
             raise OptionError(f"dims is {self.dims!r}; give {{name: (min, opt, max)}}")
 

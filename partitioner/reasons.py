@@ -24,6 +24,7 @@ class Reason(StrEnum):
     SMALL_BLOCK = "small_block"
 
 
+OF_AN_OPERATOR = (Reason.OPERATOR, Reason.MISTRANSLATED, Reason.BUILD_FAILED, Reason.WRONG_RESULT)
 CHOICES = (Reason.UNPROFITABLE, Reason.SMALL_BLOCK, Reason.CONSTANT)  # an engine could run these
 
 

@@ -10,9 +10,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from partitioner.bundle.format import Advice, Plan
-from partitioner.graph.nodes import bodies
-from partitioner.ops.registry import spec_of
-from partitioner.ops.spec import Trait
+from partitioner.graph.nodes import Mark, bodies, has_mark
 from partitioner.options import Options
 from partitioner.planning.costs import CostModel
 from partitioner.planning.layout import Layout
@@ -72,6 +70,6 @@ def _alternatives(
     if not options.kernels and any(support.kernel(node) is not None for node in layout.fallbacks):
         changed = replace(options, kernels=True)
         yield "with --kernels", place(support, costs, changed, layout.overrides)
-    traits = (spec_of(nodes[0]).traits for nodes in refused.values())
-    if not options.dequantize and any(Trait.DYNAMICALLY_QUANTISED in own for own in traits):
+    rounds = (has_mark(node, Mark.DYNAMIC_ROUNDING) for node in support.facts.model.graph)
+    if not options.dequantize and any(rounds):
         yield "with --dequantize", replan(replace(options, dequantize=True)).layout

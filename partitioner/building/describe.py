@@ -15,21 +15,24 @@ from partitioner.bundle import format as plans
 from partitioner.engines.flavour import Toolchain
 from partitioner.engines.request import BuilderConfig, builder_fields, input_name
 from partitioner.graph.nodes import name_of, origin
+from partitioner.model.int8 import Calibration
 from partitioner.notes import Note, Topic
 from partitioner.options import Options
 from partitioner.planning.costs import CostModel
 from partitioner.planning.device_profile import DeviceProfile
 from partitioner.planning.layout import Group, Layout
 from partitioner.planning.support import Support
-from partitioner.reasons import CHOICES, Reason
+from partitioner.reasons import CHOICES, OF_AN_OPERATOR, Reason
 from partitioner.shapes.facts import Facts
 
-_OF_AN_OPERATOR = (Reason.OPERATOR, Reason.MISTRANSLATED, Reason.BUILD_FAILED, Reason.WRONG_RESULT)
 
-
-def settings_of(options: Options, config: BuilderConfig, profile: DeviceProfile) -> plans.Settings:
+def settings_of(
+    options: Options, config: BuilderConfig, profile: DeviceProfile, calibration: Calibration
+) -> plans.Settings:
     chosen = options.strategy, options.precision, options.dequantize
-    return plans.Settings(*chosen, profile.source, **builder_fields(config))
+    return plans.Settings(
+        *chosen, profile.source, options.narrow_float64, dict(calibration), **builder_fields(config)
+    )
 
 
 def describe(
@@ -51,7 +54,7 @@ def describe(
         [*model.notes, *facts.notes, *notes, *_placement_notes(layout)], key=lambda n: n.topic
     )
     return plans.Plan(
-        format=plans.FORMAT,
+        format=plans.oldest_format(blocks),
         producer=f"partitioner {partitioner.__version__}",
         blocks=blocks,
         fallbacks=_fallbacks(layout),
@@ -145,7 +148,7 @@ def _fallbacks(layout: Layout) -> list[plans.Fallback]:
         refused = [node for node in nodes if layout.fallbacks[node].reason not in CHOICES]
         node = next((own for own in refused if own.name == original.name), (refused or nodes)[0])
         why = layout.fallbacks[node]
-        blames_step = node.name != original.name and why.reason in _OF_AN_OPERATOR
+        blames_step = node.name != original.name and why.reason in OF_AN_OPERATOR
         cause = f"its rewrite needs {node.op_type}, and " if blames_step else ""
         found.append(
             plans.Fallback(

@@ -13,19 +13,22 @@ from typing import Any
 import msgspec
 
 from partitioner.building.advice import Planned, advise
-from partitioner.building.dequantization import dequantization_notes
+from partitioner.building.calibration import calibrate
 from partitioner.building.describe import describe, settings_of
 from partitioner.building.memo import Memo
 from partitioner.building.pool import BuildPool
-from partitioner.building.realise import Realiser
+from partitioner.building.precision_notes import loss_notes, quantisation_notes
+from partitioner.building.realise import Engines, Realiser
+from partitioner.building.repair import respellable
 from partitioner.bundle.format import Plan
 from partitioner.bundle.writer import is_about, not_a_bundle, seal, staged
 from partitioner.collector import collector_paused
 from partitioner.engines.onnx_runtime import OrtConfig, OrtError
 from partitioner.errors import BundleError, own_faults, system_error
 from partitioner.graph.weights import WeightStore
+from partitioner.model.int8 import Calibration, quantised_model
 from partitioner.model.load import Source
-from partitioner.model.normalise import normalise
+from partitioner.model.normalise import normalise, renormalise
 from partitioner.model.reference import NotRunnable, reference_model
 from partitioner.notes import Warner
 from partitioner.options import Options
@@ -47,14 +50,21 @@ def run_stages(
     *,
     dry: bool,
     fold: bool = True,
+    respelt: frozenset[str] = frozenset(),
 ) -> Planned:
     """From a file to a plan. A dry run builds no engine."""
     profile = read_profile(options.device_profile)
     store, ort = WeightStore(pool.models), pool.ort.open
     warner.progress("Loading the model")
-    model = normalise(source, options, ort, fold=fold)
+    model = normalise(source, options, ort, fold=fold, respelt=respelt)
     for words in model.selection.unmatched:
         warner.warn(words)
+    calibration: Calibration = {}
+    if options.precision == "int8":
+        warner.progress("Calibrating on the samples")
+        if calibration := calibrate(model, options, store, ort):
+            quantised = quantised_model(source, model, calibration)
+            model = renormalise(model, quantised, options, ort, fold=fold, respelt=respelt)
 
     warner.progress("Deriving shape ranges")
     facts = analyse(model, options, store, ort)
@@ -62,19 +72,21 @@ def run_stages(
     warner.progress(f"Asking {pool.toolchain} about each node")
     writer, costs = OnnxWriter(facts, options, store), CostModel(facts, profile)
     support = classify(writer, options, pool.toolchain, pool.probe)
-    layout = place(support, costs, options, Overrides())
+    realiser = None if dry else Realiser(writer, options, pool)
+    outcome: Engines | Overrides | None = Overrides()
+    while isinstance(outcome, Overrides):  # every round moves a node, so the rounds end
+        layout = place(support, costs, options, outcome)
+        if more := respellable(layout) - respelt:
+            warner.progress(f"Trying another spelling of {', '.join(map(repr, sorted(more)[:3]))}")
+            return run_stages(
+                source, options, pool, warner, dry=dry, fold=fold, respelt=respelt | more
+            )
+        outcome = None if realiser is None else realiser.realise(layout)
 
-    engines, notes = None, []
-    if not dry:
-        notes = dequantization_notes(source, writer, options, ort)
-        realiser = Realiser(writer, options, pool)
-        # Every round moves a node to float32 or to the CPU, so the rounds end.
-        while isinstance(outcome := realiser.realise(layout), Overrides):
-            layout = place(support, costs, options, outcome)
-        engines = outcome
-
-    settings = settings_of(options, writer.config, profile)
-    described = describe(support, costs, layout, engines, settings, pool.toolchain, notes)
+    notes = quantisation_notes(layout)
+    notes += [] if dry else loss_notes(source, writer, options, calibration, ort)
+    settings = settings_of(options, writer.config, profile, calibration)
+    described = describe(support, costs, layout, outcome, settings, pool.toolchain, notes)
     return Planned(support, costs, layout, described)
 
 

@@ -8,10 +8,13 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from partitioner.graph.nodes import is_fused, walk
 from partitioner.notes import log
-from partitioner.planning.layout import Group
+from partitioner.ops.fused import name_to_respell
+from partitioner.ops.registry import spec_of
+from partitioner.planning.layout import Group, Layout
 from partitioner.planning.support import Overrides
-from partitioner.reasons import Reason, Rejection
+from partitioner.reasons import CHOICES, OF_AN_OPERATOR, Reason, Rejection
 from partitioner.shapes.facts import Facts
 
 _SUSPECTS = 8
@@ -44,6 +47,17 @@ def repair(
                 log.info("Moving %r (%s) to the CPU: %s", node.name, node.op_type, rejection.detail)
                 rejected[node] = rejection
     return Overrides(rejected, float32)
+
+
+def respellable(layout: Layout) -> frozenset[str]:
+    """The nodes that TensorRT has refused or failed on, and that have another spelling."""
+    failed = [node for node, own in layout.fallbacks.items() if own.reason in OF_AN_OPERATOR]
+    found = [node for node in failed if spec_of(node).respelling]
+    owners = [node for node, own in layout.fallbacks.items() if own.reason not in CHOICES]
+    inside = (
+        node for owner in owners if not spec_of(owner).regions(owner) for node in walk([owner])
+    )
+    return frozenset(map(name_to_respell, [*found, *filter(is_fused, inside)]))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from partitioner.engines.request import BuilderConfig
 from partitioner.tensors.ranges import Range
 from partitioner.tensors.signature import Signature
 
-FORMAT = 1
+FORMAT = 2  # the newest that can be read
+_KERNELS_OF_FORMAT_1 = ("NonMaxSuppression", "NonZero", "RoiAlign")
 # Before blocks had `checked`, a note that began so stood for it.
 UNCHECKED_NOTE = "the engines' numbers were not checked"
 
@@ -103,6 +104,9 @@ class Settings(BuilderConfig, frozen=True):
     precision: str
     dequantize: bool
     device_profile: str
+    narrow_float64: bool = False
+    # For each product in int8: the largest magnitude of its activations.
+    calibration: dict[str, float] = msgspec.field(default_factory=dict)
 
 
 class Plan(msgspec.Struct, kw_only=True):
@@ -136,3 +140,9 @@ def all_blocks(blocks: Iterable[Block]) -> Iterator[Block]:
         yield block
         for branch in block.branches:
             yield from all_blocks(branch.blocks)
+
+
+def oldest_format(blocks: Iterable[Block]) -> int:
+    """The first format whose readers can run these blocks."""
+    kernels = (block.ops[0] for block in all_blocks(blocks) if block.backend.has_kernel)
+    return 1 if all(op in _KERNELS_OF_FORMAT_1 for op in kernels) else 2

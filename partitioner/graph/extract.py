@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from partitioner.graph.model import Model
+from partitioner.graph.narrowing import NO_SHORTCUTS, Shortcuts
 from partitioner.graph.nodes import name_of
 from partitioner.graph.weights import write_inline
 from partitioner.tensors.kinds import Kind
@@ -25,11 +26,12 @@ def extract(
     write_tensor: WriteTensor = write_inline,
     *,
     unlower_bodies: bool = False,
+    shortcuts: Shortcuts = NO_SHORTCUTS,
 ) -> onnx.ModelProto:
     """The same arguments always give the same bytes."""
     proto = onnx.ModelProto(producer_name="partitioner")
     proto.graph.name = "block"
-    writer = _Writer(model, {*inputs, *outputs}, unlower_bodies)
+    writer = _Writer(model, {*inputs, *outputs}, unlower_bodies, shortcuts)
     writer.nodes(nodes, proto.graph)
     for ports, target in ((inputs, proto.graph.input), (outputs, proto.graph.output)):
         for value, kind in ports.items():
@@ -41,6 +43,11 @@ def extract(
     for domain, version in model.opsets.items():
         if writer.calls_function or domain in writer.domains:
             proto.opset_import.add(domain=domain, version=version)
+    for domain in sorted(writer.domains.intersection(model.fused)):
+        proto.functions.append(model.fused[domain])
+        imported = {entry.domain for entry in proto.opset_import}
+        own = (*model.fused[domain].opset_import, onnx.helper.make_opsetid(domain, 1))
+        proto.opset_import.extend(entry for entry in own if entry.domain not in imported)
     needed = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
     proto.ir_version = max(needed, 10 if proto.functions else _OLDEST_IR)
     return proto
@@ -85,7 +92,10 @@ def _declare(target: onnx.ValueInfoProto, name: str, kind: Kind) -> None:
 
 
 class _Writer:
-    def __init__(self, model: Model, ports: set[ir.Value], unlower_bodies: bool) -> None:
+    def __init__(
+        self, model: Model, ports: set[ir.Value], unlower_bodies: bool, shortcuts: Shortcuts
+    ) -> None:
+        self._shortcuts = shortcuts
         self._model, self._ports, self._unlower_bodies = model, ports, unlower_bodies
         self.constants: dict[ir.Value, ir.TensorProtocol] = {}
         self.domains = {""}
@@ -93,13 +103,17 @@ class _Writer:
 
     def nodes(self, nodes: Iterable[ir.Node], graph: onnx.GraphProto) -> None:
         for node in nodes:
+            if node in self._shortcuts.needless:
+                continue
+            source = self._shortcuts.operands.get(node)
+            inputs = node.inputs if source is None else [source]
             target = graph.node.add(
                 name=name_of(node),
                 op_type=node.op_type,
-                input=["" if value is None else name_of(value) for value in node.inputs],
+                input=["" if value is None else name_of(value) for value in inputs],
                 output=[name_of(value) for value in node.outputs],
             )
-            for value in node.inputs:
+            for value in inputs:
                 if value is not None and value.const_value is not None:
                     self.constants[value] = value.const_value
             if not self._model.is_standard(node):

@@ -49,8 +49,9 @@ class Model:
     declines: Mapping[ir.Node, Decline] = field(default_factory=dict)
     lowered: Mapping[ir.Node, Lowered] = field(default_factory=dict)  # by each new node
     serves: Mapping[ir.Node, ir.Node] = field(default_factory=dict)  # nodes added to mend another
+    fused: Mapping[str, onnx.FunctionProto] = field(default_factory=dict)  # meanings, by domain
     tests_for_nan: bool = False
-    dequantised: bool = False  # whether `--dequantize` has changed anything
+    lossy: bool = False  # whether `--dequantize` or `--narrow-float64` has changed any number
     reads: Reads = field(default_factory=Reads)
 
     def is_standard(self, node: ir.Node) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import StrEnum
 from typing import Any
 
 import onnx_ir as ir
@@ -11,7 +12,18 @@ from numpy.typing import NDArray
 SMALL = 64  # elements; a tensor this small may decide a shape
 
 _ORIGIN_NAME, _ORIGIN_OP = "partitioner.origin.name", "partitioner.origin.op"
-_SETTLED = "partitioner.settled"
+FUSED = "partitioner"  # how the domains of fused layers begin; see ops/fused.py
+
+
+class Mark(StrEnum):
+    """What a rule says of a node that it has written."""
+
+    SETTLED = "partitioner.settled"  # no rule may rewrite it again
+    EXACT = "partitioner.exact"  # it computes with whole numbers, which float16 would round
+    NARROWING = "partitioner.narrowing"  # a Cast to a type that holds every value of its operand
+    STATIC_ROUNDING = "partitioner.static_rounding"  # it quantises by a scale that is given
+    DYNAMIC_ROUNDING = "partitioner.dynamic_rounding"  # or by one that it has worked out
+    SKIPPED_ROUNDING = "partitioner.skipped_rounding"  # under `--dequantize`, readers pass it by
 
 
 class LooseNode(ir.Node):
@@ -130,13 +142,16 @@ def set_origin(node: ir.Node, source: ir.Node) -> None:
     node.metadata_props.update({_ORIGIN_NAME: name, _ORIGIN_OP: op})
 
 
-def settle(node: ir.Node) -> None:
-    """Mark a node that a rule wrote, and that no rule may rewrite again."""
-    node.metadata_props[_SETTLED] = ""
+def mark(node: ir.Node, own: Mark) -> None:
+    node.metadata_props[own] = ""
 
 
-def is_settled(node: ir.Node) -> bool:
-    return _SETTLED in node.metadata_props
+def has_mark(node: ir.Node | None, own: Mark) -> bool:
+    return node is not None and own in node.metadata_props
+
+
+def is_fused(node: ir.Node) -> bool:
+    return node.domain.startswith(f"{FUSED}.")
 
 
 def detach(node: ir.Node, *, with_bodies: bool = True) -> None:

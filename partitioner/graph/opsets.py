@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 import onnx
+import onnx_ir as ir
 
 from partitioner.engines.onnx_runtime import VERSION, reads_opset
 from partitioner.errors import ModelError
@@ -20,6 +21,15 @@ def schema(op: str, domain: str, version: int) -> onnx.defs.OpSchema | None:
         return onnx.defs.get_schema(op, version, domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
+
+
+def default_of(op: str, name: str, version: int) -> object:
+    """Of a standard operator's attribute, as onnx-ir gives values. None if there is none."""
+    definition = schema(op, "", version)
+    found = definition.attributes.get(name) if definition else None
+    if found is None or not found.default_value.type:
+        return None
+    return ir.serde.deserialize_attribute(found.default_value).value
 
 
 def same_meaning(op: str, domain: str, one: int, other: int) -> bool:

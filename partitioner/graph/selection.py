@@ -22,6 +22,7 @@ class Selection:
             options.exclude_nodes,
             options.exclude_tensors,
             options.cut_at,
+            options.float32_nodes,
             options.input_only_ops,
         )
         nodes = list(walk(graph)) if any(named) else []
@@ -34,17 +35,8 @@ class Selection:
             "--exclude-tensor", options.exclude_tensors, tensors, "node's output"
         )
         self.cuts = self._known("--cut-at", options.cut_at, tensors, "node's output")
-        self._nodes: dict[str, str] = {}
-        for pattern in options.exclude_nodes:
-            # Exporters write brackets in names, so a name that exists is not read as a glob.
-            found = (
-                [pattern]
-                if pattern in names
-                else list(filter(re.compile(fnmatch.translate(pattern)).match, names))
-            )
-            self._nodes.update(dict.fromkeys(found, pattern))
-            if not found:
-                self.unmatched.append(f"--exclude-node {pattern!r} matches no node")
+        self._nodes = self._matching("--exclude-node", options.exclude_nodes, names)
+        self._float32 = self._matching("--float32-node", options.float32_nodes, names)
 
     def exclusion(self, node: ir.Node) -> str | None:
         """The flag that keeps this node on the CPU."""
@@ -56,8 +48,25 @@ class Selection:
             return f"--exclude-tensor {tensors[0]}"
         return None
 
+    def float32(self, node: ir.Node) -> str | None:
+        """The flag that exempts this node from `--precision`."""
+        names = [name for name in _names(node) if name in self._float32]
+        return f"--float32-node {self._float32[names[0]]}" if names else None
+
     def starts_block(self, node: ir.Node) -> bool:
         return bool(self._starters) and not self._starters.isdisjoint(_ops(node))
+
+    def _matching(self, flag: str, patterns: Iterable[str], names: set[str]) -> dict[str, str]:
+        """The pattern that each chosen name matches."""
+        chosen: dict[str, str] = {}
+        for pattern in patterns:
+            # Exporters write brackets in names, so a name that exists is not read as a glob.
+            matches = re.compile(fnmatch.translate(pattern)).match
+            found = [pattern] if pattern in names else list(filter(matches, names))
+            chosen.update(dict.fromkeys(found, pattern))
+            if not found:
+                self.unmatched.append(f"{flag} {pattern!r} matches no node")
+        return chosen
 
     def _known(
         self, flag: str, given: Iterable[str], known: Collection[str], what: str

@@ -12,6 +12,7 @@ from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel, to_n
 from partitioner.errors import FeedError, ModelError
 from partitioner.graph.extract import extract
 from partitioner.graph.weights import WeightStore
+from partitioner.model.int8 import quantised_model
 from partitioner.model.load import Source, load
 from partitioner.model.normalise import normalise
 from partitioner.model.reference import reference_model, reference_with
@@ -43,6 +44,12 @@ class Reference:
             yield self._run(self._session), "ONNX Runtime differs from itself between runs"
         plain = self._open(dataclasses.replace(self._config, optimise=False))
         yield self._run(plain), "ONNX Runtime differs from itself, with its optimiser off,"
+        if any("Quant" in op or "Integer" in op or op.startswith("Q") for op in ops):
+            other = dataclasses.replace(self._config, saturates=not self._config.saturates)
+            yield (
+                self._run(self._open(other)),
+                "ONNX Runtime's 8-bit products saturate on this CPU, and move it",
+            )
 
     def _open(self, config: OrtConfig) -> OrtModel:
         try:
@@ -64,16 +71,28 @@ class Reference:
             ) from error
 
 
-def dequantised(source: Source, plan: Plan, folder: Path) -> Path | None:
-    """The model, rewritten as `--dequantize` rewrote the bundle's. None if that changes nothing."""
+def with_lossy_options(source: Source, plan: Plan, folder: Path) -> Path | None:
+    """The model, changed as the options changed the bundle's. None if they change nothing.
+
+    `--precision fp16` is left out: a tolerance covers that.
+    """
+    settings = plan.settings
     kept = [name for block in all_blocks(plan.blocks) for name in block.nodes]
-    model = normalise(source, Options(dequantize=True, exclude_nodes=kept), OrtModel)
-    if not model.dequantised:
-        return None
-    inputs, outputs = (
-        {value: model.kind(value) for value in side}
-        for side in (model.graph.inputs, model.graph.outputs)
+    options = Options(
+        dequantize=settings.dequantize,
+        narrow_float64=settings.narrow_float64,
+        exclude_nodes=[name for name in kept if name not in settings.calibration],
     )
-    proto = extract(model, model.graph, inputs, outputs, WeightStore(folder).write)
+    model = normalise(source, options, OrtModel)
+    if settings.calibration:
+        proto = quantised_model(source, model, settings.calibration)
+    elif model.lossy:
+        inputs, outputs = (
+            {value: model.kind(value) for value in side}
+            for side in (model.graph.inputs, model.graph.outputs)
+        )
+        proto = extract(model, model.graph, inputs, outputs, WeightStore(folder).write)
+    else:
+        return None
     (path := folder / "model.onnx").write_bytes(proto.SerializeToString())
     return path

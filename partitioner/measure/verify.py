@@ -25,7 +25,7 @@ from partitioner.bundle.reader import Bundle
 from partitioner.engines.network.graph import Rounding
 from partitioner.engines.onnx_runtime import OrtConfig, to_numpy
 from partitioner.errors import ModelError
-from partitioner.measure.references import Reference, Results, dequantised
+from partitioner.measure.references import Reference, Results, with_lossy_options
 from partitioner.measure.stepping import Stepper, out_of_range
 from partitioner.model.load import Source
 from partitioner.paths import PathLike, libraries
@@ -109,7 +109,7 @@ def verify(
         names = [port.name for port in session.get_outputs()]
         actual = dict(zip(names, session.run(None, inputs), strict=True))
         on_gpu = session.device == "cuda"
-    config = OrtConfig(libraries(options.get("custom_op_libraries", ())))
+    config = OrtConfig(libraries(options.get("custom_op_libraries", ())), saturates=not on_gpu)
     original = Reference(model, inputs, config)
     if set(original.results) != set(actual):
         raise ModelError(
@@ -145,13 +145,18 @@ class _Verifier:
             rounded = self._by_networks(Rounding()) or actual
             actual = {name: to_numpy(rounded[name]) for name in actual}
         reference = original
-        if settings.dequantize:
+        asked = {
+            "--dequantize": settings.dequantize,
+            "--narrow-float64": settings.narrow_float64,
+            "--precision int8": settings.calibration,
+        }
+        if flags := [flag for flag, given in asked.items() if given]:
             folder = Path(self._stepper.enter_context(tempfile.TemporaryDirectory()))
-            if (path := dequantised(original.model, self._plan, folder)) is not None:
-                lossy.append("--dequantize")
+            if (path := with_lossy_options(original.model, self._plan, folder)) is not None:
+                lossy += flags
                 if not self._by_user:
                     reference = Reference(path, self._feed, self._config)
-                    result.subject = "the uncut model, dequantised"
+                    result.subject = f"the uncut model under {' and '.join(flags)}"
         result.outputs = self._compare(actual, reference, twins)
         if lossy:
             self._report_loss(" and ".join(lossy), actual, original.results)

@@ -12,7 +12,7 @@ from partitioner import limits
 from partitioner.engines.onnx_runtime import Opener, OrtConfig, OrtError
 from partitioner.graph.extract import attribute_key, extract
 from partitioner.graph.model import Model
-from partitioner.graph.nodes import attribute, constant, small_data, written
+from partitioner.graph.nodes import Mark, attribute, constant, has_mark, small_data, written
 from partitioner.ops.registry import spec_of
 from partitioner.ops.spec import Trait
 from partitioner.tensors.kinds import Dims, numpy_type
@@ -49,7 +49,7 @@ class ConstantFolder:
         if len(tensors) != len(operands):
             return None
         if node.op_type == "Identity":
-            return tensors
+            return None if has_mark(node, Mark.SETTLED) else tensors
         if not self._fits(node, sum(tensor.nbytes for tensor in tensors)):
             return None
         if any(small_data(value) is None for value in operands):

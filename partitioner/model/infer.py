@@ -15,7 +15,7 @@ import onnx_ir as ir
 from partitioner.engines.onnx_runtime import Opener
 from partitioner.graph.extract import anonymous, attribute_key
 from partitioner.graph.model import Model
-from partitioner.graph.nodes import bodies, small_data
+from partitioner.graph.nodes import bodies, is_fused, small_data
 from partitioner.graph.opsets import schema
 from partitioner.graph.weights import write_inline
 from partitioner.model.contrib import contrib_kinds
@@ -67,12 +67,18 @@ class Inference:
     def _infer(self, node: ir.Node) -> list[Kind]:
         model, nothing = self._model, [UNKNOWN] * len(node.outputs)
         definition = schema(node.op_type, node.domain, model.opsets.get(node.domain, 1))
+        if is_fused(node):
+            return [_fused_kind(model, node)]
         proto, types = anonymous(model, node)
         typed = all(kind.WhichOneof("value") for kind in types.values())
         if not typed or node.op_identifier() in model.functions:
             return nothing
         if definition is None:
-            return contrib_kinds(model, node, self._ort) if node.domain == MICROSOFT else nothing
+            return (
+                contrib_kinds(model, node, self._ort)
+                if spec_of(node).names or node.domain == MICROSOFT
+                else nothing
+            )
         data: dict[str, onnx.TensorProto] = {}
         for name, value in zip(proto.input, node.inputs, strict=True):
             if value and value.const_value is not None and small_data(value) is not None:
@@ -86,11 +92,21 @@ class Inference:
             return nothing  # it may lie in a branch that never runs; ONNX Runtime will judge it
         kinds = [kind_of(found[name]) if name in found else UNKNOWN for name in proto.output]
         shapes = [model.kind(value).dims for value in node.inputs if value is not None]
-        trust = spec_of(node).trust
+        trust, listed = spec_of(node).trust, spec_of(node).rank_from
+        if kinds[0].dims is None and listed is not None and listed < len(shapes):
+            match shapes[listed]:  # before opset 14, ONNX does not see this
+                case (int(rank),):
+                    kinds[0] = kinds[0]._replace(dims=(None,) * rank)
         return [
             kind if kind.dims is None else kind._replace(dims=trust(node, shapes, kind.dims))
             for kind in kinds
         ]
+
+
+def _fused_kind(model: Model, node: ir.Node) -> Kind:
+    """Each fused layer gives the shape of its first operand, and the type of its second."""
+    first, second, *_ = (model.kind(value) for value in filter(None, node.inputs))
+    return Kind(second.dtype, first.dims)
 
 
 def declared(value: ir.Value) -> Kind:

@@ -8,21 +8,23 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from partitioner.graph.model import Decline, Lowered
-from partitioner.graph.nodes import LooseNode, bodies, detach, is_settled, walk
+from partitioner.graph.nodes import LooseNode, Mark, bodies, detach, has_mark, walk
 from partitioner.ops.emit import Circumstances, Declined, Emitter, NewValues, Rule
-from partitioner.ops.registry import in_tensorrt, spec_of
+from partitioner.ops.registry import harmless_attributes, in_tensorrt, spec_of
 from partitioner.ops.rewrites import function_body
 from partitioner.ops.spec import MICROSOFT
+from partitioner.ops.widening import SMALL_INTEGERS, float64, small_integers
 
+_ODD_TYPES = frozenset((*SMALL_INTEGERS, ir.DataType.DOUBLE))
 _MICROSOFT_OPSET = 11  # the rules use Range, and Clip with inputs
 
 
 class Lowerer:
-    def __init__(self, around: Circumstances, *, dequantize: bool) -> None:
-        self._around, self._model, self._dequantize = around, around.model, dequantize
+    def __init__(self, around: Circumstances) -> None:
+        self._around, self._model = around, around.model
         self.declines: dict[ir.Node, Decline] = {}
         self.serves: dict[ir.Node, ir.Node] = {}
-        self.dequantised: set[ir.Node] = set()
+        self.lossy: set[ir.Node] = set()
         self._originals: dict[ir.Node, ir.Node] = {}  # the user's node behind each new one
 
     def lower(self, node: ir.Node) -> tuple[Sequence[ir.Node], NewValues] | None:
@@ -30,8 +32,9 @@ class Lowerer:
         rules = self._rules(node)
         if not rules or self._is_left_alone(node):
             return None
+        harmless = harmless_attributes(node, self._model.opsets[""])
         for rule in rules:
-            emitter, results = Emitter(self._around, node), None
+            emitter, results = Emitter(self._around, node, harmless), None
             try:
                 emitter.needs_opset(_MICROSOFT_OPSET if node.domain == MICROSOFT else 1)
                 results = rule(emitter)
@@ -41,8 +44,8 @@ class Lowerer:
             if results is not None:
                 original = self._originals.get(node) or LooseNode(node, node.inputs, node.outputs)
                 self._originals.update(dict.fromkeys(emitter.nodes, original))
-                if rule is spec_of(node).dequantizing:
-                    self.dequantised.add(original)
+                if emitter.lossy:
+                    self.lossy.add(original)
                 if (successor := emitter.successor) is not None:
                     helpers = emitter.nodes[: emitter.nodes.index(successor)]
                     self.serves.update(dict.fromkeys(helpers, successor))
@@ -57,7 +60,7 @@ class Lowerer:
         """The rewrites that can be undone, by each new node. Call this after pruning."""
         replacements = defaultdict(list)
         for node in walk(self._model.graph):
-            if (original := self._originals.get(node)) and original not in self.dequantised:
+            if (original := self._originals.get(node)) and original not in self.lossy:
                 replacements[original].append(node)
         found = (self._lowered(original, nodes) for original, nodes in replacements.items())
         return {node: own for own in found if own for node in own.replacement}
@@ -82,14 +85,18 @@ class Lowerer:
     def _rules(self, node: ir.Node) -> list[Rule]:
         spec = spec_of(node)
         by_definition = function_body if not node.domain and spec.attributes is None else None
-        dequantizing = spec.dequantizing if self._dequantize else None
-        return [
-            rule for rule in (*spec.mends, spec.lowering or by_definition, dequantizing) if rule
-        ]
+        by_type = [] if node.domain or not self._has_odd_type(node) else [float64, small_integers]
+        respelling = spec.respelling if node.name in self._around.respelt else None
+        rules = (*by_type, *spec.mends, spec.lowering or by_definition, respelling)
+        return [rule for rule in rules if rule]
+
+    def _has_odd_type(self, node: ir.Node) -> bool:
+        values = filter(None, (*node.inputs, *node.outputs))
+        return any(self._model.kind(value).dtype in _ODD_TYPES for value in values)
 
     def _is_left_alone(self, node: ir.Node) -> bool:
         model = self._model
-        if is_settled(node) or node.op_identifier() in model.functions:
+        if has_mark(node, Mark.SETTLED) or node.op_identifier() in model.functions:
             return True
         inside = (inner for body in bodies(node) for inner in walk(body))
         return bool(model.selection.exclusion(node)) or any(map(self._keeps_its_owner_out, inside))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import msgspec
 import onnx
@@ -27,13 +28,32 @@ from partitioner.tensors.kinds import Kind, kind_of, type_text
 from partitioner.tensors.signature import Port, Signature
 
 
-def normalise(source: Source, options: Options, ort: Opener, *, fold: bool = True) -> Model:
-    """Without `fold`, nothing is computed ahead: only Constant nodes become constants."""
-    model = simplify(tidy(source, options), options, ort, fold=fold)
+def normalise(
+    source: Source,
+    options: Options,
+    ort: Opener,
+    *,
+    fold: bool = True,
+    respelt: Collection[str] = (),
+) -> Model:
+    """Without `fold`, nothing is computed ahead: only Constant nodes become constants.
+
+    `respelt` names the nodes on which TensorRT has failed, and which get another spelling.
+    """
+    model = simplify(tidy(source, options), options, ort, fold=fold, respelt=respelt)
     pairs = zip(model.signature.outputs, model.graph.outputs, strict=True)
     outputs = [_refined(port, model.kind(value)) for port, value in pairs]
     signature = msgspec.structs.replace(model.signature, outputs=outputs)
     return dataclasses.replace(model, signature=signature)
+
+
+def renormalise(
+    model: Model, changed: onnx.ModelProto, options: Options, ort: Opener, **how: Any
+) -> Model:
+    """For a changed copy of a normalised model, which keeps its signature and its notes."""
+    again = normalise(changed, options, ort, **how)
+    lossy = model.lossy or again.lossy
+    return dataclasses.replace(again, signature=model.signature, notes=model.notes, lossy=lossy)
 
 
 def tidy(source: Source, options: Options) -> Model:

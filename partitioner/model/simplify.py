@@ -7,19 +7,21 @@ each body is visited once.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+import onnx
 import onnx_ir as ir
 
 from partitioner.engines.onnx_runtime import Opener
 from partitioner.graph.model import Model, Names
 from partitioner.graph.nodes import (
+    Mark,
     bodies,
     branches,
     constant,
     detach,
+    has_mark,
     is_if,
-    is_settled,
     name_of,
     written,
 )
@@ -37,13 +39,17 @@ from partitioner.tensors.kinds import Kind
 _UNFOLDED = "constants were not folded, because ONNX Runtime refused the folded model"
 
 
-def simplify(model: Model, options: Options, ort: Opener, *, fold: bool) -> Model:
+def simplify(
+    model: Model, options: Options, ort: Opener, *, fold: bool, respelt: Collection[str]
+) -> Model:
     """The result takes over the model's graph."""
     prune(model.graph)
     kinds, names, tested = dict(model.kinds), Names(model.names), tested_values(model.graph)
-    model = dataclasses.replace(model, kinds=kinds, names=names)
-    around = Circumstances(model, names, tested, options.precision == "fp16", in_tensorrt)
-    lowerer = Lowerer(around, dequantize=options.dequantize)
+    fused: dict[str, onnx.FunctionProto] = {}
+    model = dataclasses.replace(model, kinds=kinds, names=names, fused=fused)
+    lowerer = Lowerer(
+        Circumstances(model, names, tested, options, in_tensorrt, respelt, fused, ort)
+    )
     folder, inference = ConstantFolder(model, ort, computes=fold), Inference(model, ort)
     _Pass(model, kinds, names, inference, folder, lowerer).visit(model.graph)
     prune(model.graph)
@@ -54,7 +60,7 @@ def simplify(model: Model, options: Options, ort: Opener, *, fold: bool) -> Mode
         lowered=lowerer.undoable(),
         serves=lowerer.serves,
         tests_for_nan=bool(tested),
-        dequantised=bool(lowerer.dequantised),
+        lossy=bool(lowerer.lossy),
     )
 
 
@@ -118,7 +124,7 @@ class _Pass:
             _insert(graph, node, nodes, results)
             detach(node)
             return
-        if not is_settled(node):  # or it replaces a node whose bodies have been visited
+        if not has_mark(node, Mark.SETTLED):  # or it replaces a node whose bodies have been visited
             for body in bodies(node):
                 self._kinds.update(zip(body.inputs, self._body_inputs(node, body), strict=True))
                 self.visit(body)

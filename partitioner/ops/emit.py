@@ -10,13 +10,17 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from partitioner.engines.onnx_runtime import Opener
 from partitioner.graph.model import Model, Names
-from partitioner.graph.nodes import attribute, constant, operand, set_origin, settle
+from partitioner.graph.nodes import Mark, attribute, constant, has_mark, mark, operand, set_origin
+from partitioner.options import Options
 from partitioner.tensors.kinds import Dims, element_name, numpy_type
 
+END = 2**63 - 1  # of a Slice that runs to the end of its axis
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 NewValues = Sequence[ir.Value | None]  # one per output of the old node; the last may be left out
@@ -37,17 +41,48 @@ class Circumstances(NamedTuple):
     model: Model
     names: Names
     tested: Collection[str]  # the values that reach a test for NaN or infinity
-    halving: bool  # engines will be rewritten to float16
+    options: Options
     in_tensorrt: Callable[[str], bool]
+    respelt: Collection[str]  # the names of the nodes on which TensorRT has failed
+    fused: dict[str, onnx.FunctionProto]  # the model's own, which rules add to
+    ort: Opener
 
 
 class Emitter:
-    def __init__(self, around: Circumstances, node: ir.Node) -> None:
+    def __init__(self, around: Circumstances, node: ir.Node, harmless: Collection[str]) -> None:
+        """`harmless` are the node's attributes that a rule need not know."""
         self.around, self.node, self.opset = around, node, around.model.opsets[""]
-        self._claim, self.kind = around.names.claim, around.model.kind
+        self._claim, self.kind, self._harmless = around.names.claim, around.model.kind, harmless
         self.nodes: list[ir.Node] = []
         self.fault = ""
         self.successor: ir.Node | None = None  # the node that `amended` made
+        self.exact = has_mark(node, Mark.EXACT)  # what it writes from now on gets that mark
+        self.lossy = False  # a flag has let it change the numbers
+
+    @property
+    def halving(self) -> bool:
+        """Whether the user has asked for this node in float16."""
+        exempt = self.around.model.selection.float32(self.node)
+        return self.around.options.precision == "fp16" and not exempt
+
+    def inner(self) -> Emitter:
+        """Writes the nodes of a body."""
+        inner = Emitter(self.around, self.node, self._harmless)
+        inner.exact = self.exact
+        return inner
+
+    def parameter(self, dtype: int, rank: int | None = None) -> ir.Value:
+        """An input of a body."""
+        name, shape = (
+            self._claim(f"{self.node.name}/input"),
+            None if rank is None else [None] * rank,
+        )
+        return ir.val(name, ir.DataType(dtype), shape)
+
+    def body(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Graph:
+        """Of the nodes written so far."""
+        copies = [self.make("Identity", value) for value in outputs]
+        return ir.Graph(inputs, copies, nodes=self.nodes)
 
     def make(self, op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.make_many(op, inputs, attributes, 1)[0]
@@ -59,6 +94,8 @@ class Emitter:
         outputs = [ir.Value(name=self._claim(f"{name}_output")) for _ in range(count)]
         self.nodes.append(ir.node(op, inputs, attributes, outputs=outputs, name=name))
         set_origin(self.nodes[-1], self.node)
+        if self.exact:
+            mark(self.nodes[-1], Mark.EXACT)
         return outputs
 
     def mends(self, fault: str) -> None:
@@ -82,12 +119,16 @@ class Emitter:
         self.nodes.append(self.successor)
         return outputs
 
-    def settled(self, value: ir.Value) -> ir.Value:
-        """No rule will look at the node that writes this value."""
+    def marked(self, value: ir.Value, own: Mark) -> ir.Value:
+        """Mark the node that writes this value."""
         node = value.producer()
         assert node is not None
-        settle(node)
+        mark(node, own)
         return value
+
+    def settled(self, value: ir.Value) -> ir.Value:
+        """No rule will look at the node that writes this value."""
+        return self.marked(value, Mark.SETTLED)
 
     def const(self, data: ArrayLike, dtype: DTypeLike = np.int64) -> ir.Value:
         name = self._claim(f"{self.node.name}/constant")
@@ -107,7 +148,8 @@ class Emitter:
     def covers(self, attributes: str = "", inputs: int = 99, unread: Sequence[int] = ()) -> None:
         """Decline if the node has other attributes or more inputs, or `unread` outputs are read."""
         for name in self.node.attributes:
-            require(name in attributes.split(), f"the rule does not know its attribute {name}")
+            known = name in attributes.split() or name in self._harmless
+            require(known, f"the rule does not cover {name}={self.attribute(name)!r}")
         for value in filter(None, self.node.inputs[inputs:]):
             raise Declined(f"the rule does not take its input {value.name!r}")
         for index, value in enumerate(self.node.outputs):
@@ -185,6 +227,25 @@ class Emitter:
 
     def unsqueeze(self, value: ir.Value, *axes: int) -> ir.Value:
         return self.with_axes("Unsqueeze", 13, value, list(axes))
+
+    def reshape(self, value: ir.Value, *sizes: int | ir.Value) -> ir.Value:
+        return self.make("Reshape", value, self.vector(*sizes))
+
+    def vector(self, *sizes: int | ir.Value) -> ir.Value:
+        """Joins numbers and int64 scalars."""
+        if all(isinstance(size, int) for size in sizes):
+            return self.const(np.array(sizes))
+        parts = (self.const([n]) if isinstance(n, int) else self.unsqueeze(n, 0) for n in sizes)
+        return self.make("Concat", *parts, axis=0)
+
+    def slice(
+        self, value: ir.Value, axis: int, start: int | ir.Value, end: int | ir.Value, step: int = 1
+    ) -> ir.Value:
+        self.needs_opset(10)
+        return self.make("Slice", value, *(self.vector(n) for n in (start, end, axis, step)))
+
+    def transpose(self, value: ir.Value, *perm: int) -> ir.Value:
+        return self.make("Transpose", value, perm=list(perm))
 
     def size(self, value: ir.Value, axis: int) -> ir.Value:
         return self.make("Gather", self.make("Shape", value), self.const(axis))

@@ -8,6 +8,8 @@ import pkgutil
 import onnx_ir as ir
 
 from partitioner.errors import InternalError
+from partitioner.graph.nodes import FUSED, is_fused
+from partitioner.graph.opsets import default_of
 from partitioner.ops import families
 from partitioner.ops.spec import OpSpec
 
@@ -27,7 +29,18 @@ UNLISTED = OpSpec("")
 
 
 def spec_of(node: ir.Node) -> OpSpec:
-    return SPECS.get((node.domain, node.op_type), UNLISTED)
+    return SPECS.get((FUSED if is_fused(node) else node.domain, node.op_type), UNLISTED)
+
+
+def harmless_attributes(node: ir.Node, opset: int) -> set[str]:
+    """Those that are spelt out at their defaults, or at another value that changes nothing."""
+    ignored = spec_of(node).ignored
+    return {
+        name
+        for name, found in node.attributes.items()
+        if found.value == ignored.get(name)
+        or (not node.domain and found.value == default_of(node.op_type, name, opset))
+    }
 
 
 def in_tensorrt(op: str) -> bool:

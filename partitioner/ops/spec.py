@@ -33,7 +33,6 @@ class Trait(Flag):
     NEVER_FOLDED = auto()  # TensorRT recognises quantised weights by these nodes
     OPTIONAL_OUTPUTS = auto()  # TensorRT refuses all but the first, so unread ones are dropped
     PROBE_BUILDS = auto()  # it often parses, and then fails to build
-    DYNAMICALLY_QUANTISED = auto()  # on the CPU, it makes `--dequantize` worth advising
     TESTS_FOR_NAN = auto()
     COMPARES = auto()  # of a value with itself or with infinity, it is such a test too
     ENDS_NAN_SEARCH = auto()  # a test behind it says nothing of the values before it
@@ -102,11 +101,12 @@ class OpSpec:
     # Other spellings. The first rule that applies to a node decides.
     mends: Sequence[Rule] = ()  # of forms that TensorRT computes wrongly
     lowering: Rule | None = None  # of forms that it refuses
-    dequantizing: Rule | None = None  # changes the numbers, so only under `--dequantize`
+    respelling: Rule | None = None  # for a node on which TensorRT has been tried, and has failed
 
     # Sizes.
     trust: Callable[[ir.Node, Sequence[Dims | None], Dims], Dims | None] = trust_if_static
     """How much of a shape that ONNX infers holds in ONNX Runtime too."""
+    rank_from: int | None = None  # the operand whose length is the result's rank
     shape: Callable[[SizeOperands], Shapes] | None = None
     sized_by: tuple[int, ...] = ()  # the operands whose contents decide the shape
     contents: Callable[[SizeOperands, Kind], Any] | None = None  # of a small result

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from partitioner.graph.nodes import constant, walk, written
+from partitioner.graph.nodes import Mark, constant, has_mark, walk, written
 from partitioner.ops.emit import FLOATS
 from partitioner.ops.registry import spec_of
 from partitioner.ops.spec import Half
@@ -51,7 +51,11 @@ def float32_reasons(facts: Facts) -> dict[ir.Node, str]:
         if squares or Half.SWELLS in half or ((reads_wide or extreme) and Half.SHRINKS not in half):
             wide.update(outputs)
 
-        if Half.SAFE not in half or squares:
+        if flag := facts.model.selection.float32(node):
+            reasons[node] = flag
+        elif has_mark(node, Mark.EXACT):
+            reasons[node] = "it computes with quantised or whole numbers"
+        elif Half.SAFE not in half or squares:
             reasons[node] = f"{'a square' if squares else node.op_type} is sensitive to precision"
         elif extreme is not None:
             reasons[node] = f"the constant {extreme.name!r} lies outside the range of float16"

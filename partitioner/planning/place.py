@@ -14,7 +14,7 @@ from partitioner.detector import strategies
 from partitioner.detector.dag import Grouping, Mask
 from partitioner.detector.latency import Costs, predict, trades
 from partitioner.detector.stages import lower_bound, split
-from partitioner.graph.nodes import bodies
+from partitioner.graph.nodes import bodies, is_fused
 from partitioner.ops.registry import spec_of
 from partitioner.options import Options
 from partitioner.planning.costs import CostModel
@@ -49,7 +49,7 @@ class _Placer:
         scope, whole = self.costs.priced(graph)
         rejections = self._rejections(scope)
         movable = [node for node, own in rejections.items() if own.reason != Reason.EXCLUDED]
-        kernels = {n for n in movable if options.kernels and self.support.kernel(n) is not None}
+        kernels = {node for node in movable if self._has_kernel(node, rejections)}
         opened = {node: inner for node in movable if (inner := self._opened(node))}
         costs = replace(whole, cpu=whole.cpu.copy(), resident=_mask(scope, kernels))
         for index in np.flatnonzero(_mask(scope, opened)):
@@ -97,11 +97,17 @@ class _Placer:
         for source, target in zip(
             edges.source[chosen].tolist(), edges.target[chosen].tolist(), strict=True
         ):
-            if nodes[target] in found or (constant[target] and target in for_host):
+            on_host = nodes[target] in found and not self._has_kernel(nodes[target], found)
+            if on_host or (constant[target] and target in for_host):
                 for_host.add(source)
         return {
             nodes[i]: _CONSTANT for i in np.flatnonzero(constant).tolist() if i in for_host
         } | found
+
+    def _has_kernel(self, node: ir.Node, rejections: Rejections) -> bool:
+        """Of a node that TensorRT does not take."""
+        wanted = self.options.kernels and rejections[node].reason != Reason.EXCLUDED
+        return wanted and self.support.kernel(node) is not None
 
     def _opened(self, node: ir.Node) -> list[Layout]:
         """The layouts of the node's regions, if any of them uses the GPU."""
@@ -161,7 +167,8 @@ class _Placer:
         return {
             node
             for node in (scope.nodes[index] for index in np.flatnonzero(cheap))
-            if not (spec_of(node).random or node.domain or bodies(node))
+            if not (spec_of(node).random or bodies(node))
+            and (not node.domain or is_fused(node))
             and cuts.isdisjoint(value.name for value in node.outputs)
         }
 

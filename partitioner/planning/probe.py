@@ -11,6 +11,7 @@ import onnx_ir as ir
 from partitioner.engines.assemble import NamedRequest
 from partitioner.engines.request import Reply, Request
 from partitioner.graph.extract import attribute_key
+from partitioner.graph.narrowing import shortcuts
 from partitioner.graph.nodes import bodies, name_of, written
 from partitioner.ops.registry import spec_of
 from partitioner.ops.spec import Trait
@@ -59,7 +60,9 @@ class Prober:
             value: self._shape_contents(value) for value in self._facts.model.inputs_of([node])
         }
         inputs = [value for value, contents in known.items() if contents is None]
-        proto = self._writer.as_onnx([node], inputs, written(node))
+        proto = self._writer.as_onnx(
+            [node], inputs, written(node), shortcuts=shortcuts([node], written(node))
+        )
         proto.graph.initializer.extend(
             onnx.numpy_helper.from_array(contents, name_of(value))
             for value, contents in known.items()

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from partitioner.engines.flavour import Toolchain
-from partitioner.graph.nodes import written
+from partitioner.graph.nodes import is_fused, written
 from partitioner.graph.opsets import schema
 from partitioner.graph.symbolic import hi
 from partitioner.ops.operands import Operands
-from partitioner.ops.registry import is_random, spec_of
+from partitioner.ops.registry import harmless_attributes, is_random, spec_of
 from partitioner.ops.spec import NEWEST_OPSET, Refusal, Trait
 from partitioner.reasons import Reason, Rejection
 from partitioner.shapes.facts import Facts
@@ -67,7 +67,7 @@ class Refusals:
             yield Reason.MISTRANSLATED, f"{words}, the last one checked against TensorRT"
         for name, found in () if node.domain else node.attributes.items():
             allowed = name in (spec.attributes or "").split()
-            if not allowed and spec.ignored.get(name, ()) != found.value:
+            if not allowed and name not in harmless_attributes(node, self.facts.opset):
                 yield Reason.MISTRANSLATED, f"TensorRT would ignore {name}={found.value!r}"
         yield from ((Reason.TYPE, self._type(node, value)) for value in values)
         if shapes_known:
@@ -80,7 +80,7 @@ class Refusals:
             yield Reason.MISTRANSLATED, refusal.finds(Operands(self.facts, node))
 
     def _domain(self, node: ir.Node) -> str | None:
-        if self.facts.model.is_standard(node):
+        if self.facts.model.is_standard(node) or is_fused(node):
             return None
         if node.op_identifier() in self.facts.model.functions:
             return "it calls a local function that could not be inlined"

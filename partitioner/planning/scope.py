@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from partitioner.detector.dag import HOST, Dag
+from partitioner.graph.narrowing import wide_source
 from partitioner.graph.nodes import written
 from partitioner.ops.registry import is_random
 from partitioner.shapes.facts import Facts
@@ -36,7 +37,11 @@ class Scope:
             [min(fact.nbytes, LARGEST) for fact in known],
             outputs=[number[value] for value in self.outputs if value in number],
             cuts=[index for value, index in number.items() if value.name in selection.cuts],
-            engine_cuts=[i for i, fact in enumerate(known) if fact.kind.dtype == ir.DataType.UINT8],
+            engine_cuts=[
+                index
+                for value, index in number.items()
+                if known[index].kind.dtype == ir.DataType.UINT8 and wide_source(value) is None
+            ],
             starters=[i for i, node in enumerate(self.nodes) if selection.starts_block(node)],
         )
         # A node that reads only constants, but whose result was too large to fold.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -10,6 +11,7 @@ import onnx_ir as ir
 from partitioner.engines.assemble import NamedRequest, assemble_request
 from partitioner.engines.request import BuilderConfig, builder_fields
 from partitioner.graph.extract import extract
+from partitioner.graph.narrowing import shortcuts
 from partitioner.graph.weights import WeightStore
 from partitioner.options import Options
 from partitioner.planning.halving import Halver
@@ -31,14 +33,11 @@ class OnnxWriter:
         nodes: Iterable[ir.Node],
         inputs: Iterable[ir.Value],
         outputs: Iterable[ir.Value],
-        *,
-        unlower_bodies: bool = False,
+        **how: Any,
     ) -> onnx.ModelProto:
         """Its edges declare only what holds for every feed, so it also runs out of range."""
         ins, outs = ({v: self.facts.of(v).kind for v in values} for values in (inputs, outputs))
-        return extract(
-            self.facts.model, nodes, ins, outs, self.store.write, unlower_bodies=unlower_bodies
-        )
+        return extract(self.facts.model, nodes, ins, outs, self.store.write, **how)
 
     def model_of(self, group: Group) -> tuple[onnx.ModelProto, Sequence[ir.Node]]:
         """The group's model or twin, and the group's node behind each node of that."""
@@ -46,7 +45,9 @@ class OnnxWriter:
             nodes = group.as_run(group.nodes)
             return self.as_onnx(nodes, group.inputs, group.outputs, unlower_bodies=True), nodes
         owners = self._halver.halve(group)
-        return self.as_onnx(owners, group.inputs, group.outputs), list(owners.values())
+        short = shortcuts(owners, group.outputs)
+        twin = self.as_onnx(owners, group.inputs, group.outputs, shortcuts=short)
+        return twin, [owner for node, owner in owners.items() if node not in short.needless]
 
     def request(
         self,

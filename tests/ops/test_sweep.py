@@ -9,14 +9,16 @@ import pytest
 
 from partitioner.ops.registry import SPECS
 from tests.support import ROOT
-from tests.support.operators import ATTRIBUTES
+from tests.support.operators import ATTRIBUTES, SWEPT
 from tests.support.sweep.known import KNOWN
 from tests.support.sweep.trial import RECIPES, draw
 
 
 class TestTheSweep:
     def test_it_has_every_operator_and_attribute_that_may_enter_an_engine(self):
-        assert set(RECIPES) == {SPECS["", op].sweep for op in ATTRIBUTES}
+        assert set(RECIPES) == {spec.sweep for spec in SWEPT.values()}
+        assert set(ATTRIBUTES) <= set(SWEPT)
+        assert [key for key, spec in SPECS.items() if spec.lowering and not spec.sweep] == []
         drawn = defaultdict(set)
         for op, allowed in ATTRIBUTES.items():
             cases = (case for seed in range(400) if (case := draw(op, seed)))
@@ -26,7 +28,7 @@ class TestTheSweep:
 
     @pytest.mark.parametrize("part", range(2))
     def test_a_slice_of_it_finds_nothing(self, tmp_path, part):
-        ops = sorted(ATTRIBUTES)[part::2]
+        ops = sorted(SWEPT)[part::2]
         command = [
             "-m",
             "tests.support.sweep.command",

@@ -26,6 +26,17 @@ static float __int_as_float(int bits) {
     return value;
 }
 
+// A fibre is never interrupted, so these are atomic as they stand.
+template <class T>
+static T atomicAdd(T* target, T value) {
+    return std::exchange(*target, *target + value);
+}
+
+template <class T>
+static T atomicCAS(T* target, T expected, T value) {
+    return std::exchange(*target, *target == expected ? value : *target);
+}
+
 static void fibre() {
     kernel();
     finished[threadIdx.x] = true;

@@ -9,6 +9,9 @@ ATTRIBUTES = {
     for (domain, op), spec in SPECS.items()
     if not domain and spec.attributes is not None
 }
+SWEPT = {
+    f"{domain}::{op}" if domain else op: spec for (domain, op), spec in SPECS.items() if spec.sweep
+}
 
 
 def without_rules(ops):

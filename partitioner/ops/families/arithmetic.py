@@ -25,13 +25,12 @@ from partitioner.graph.symbolic import (
 )
 from partitioner.ops import contents, rewrites
 from partitioner.ops.emit import FLOATS, Emitter, NewValues
-from partitioner.ops.families.quantised import rescaled_product
 from partitioner.ops.operands import Shapes, SizeOperands, broadcast_shapes
-from partitioner.ops.spec import Half, OpSpec, Trait, supported
+from partitioner.ops.spec import Half, Trait, supported
 from partitioner.tensors.kinds import Dims
 
 
-def _broadcast(x: SizeOperands) -> Shapes:
+def broadcast_operands(x: SizeOperands) -> Shapes:
     return [broadcast_shapes(*(x.shape(index) for index in range(len(x.node.inputs))))]
 
 
@@ -113,7 +112,7 @@ def _integer_power(e: Emitter) -> NewValues | None:
 
 
 _each = contents.elementwise
-_binary = partial(supported, shape=_broadcast, sweep="binary")
+_binary = partial(supported, shape=broadcast_operands, sweep="binary")
 _arithmetic = partial(_binary, half=Half.SAFE | Half.ARITHMETIC)
 _comparison = partial(_binary, traits=Trait.COMPARES)
 _extreme = partial(_arithmetic, mends=[_extreme_nan], sweep="variadic")
@@ -123,7 +122,6 @@ OPS = [
     _arithmetic("Sub", contents=_each(operator.sub, np.subtract)),
     _binary(
         "Mul",
-        dequantizing=rescaled_product,
         contents=_each(operator.mul, np.multiply),
         half=Half.SAFE | Half.ARITHMETIC | Half.SQUARES,
     ),
@@ -161,5 +159,4 @@ OPS = [
     _binary("And", contents=_each(minimum)),
     _binary("Or", contents=_each(maximum)),
     _binary("Xor"),
-    OpSpec("BitShift BitwiseAnd BitwiseOr BitwiseXor", shape=_broadcast),
 ]

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
 from partitioner.engines.request import Inexact
+from partitioner.graph.nodes import FUSED, written
 from partitioner.ops import rewrites, work
+from partitioner.ops.attending import Heads, Scoring, attended, by_heads, scale_of, up_to
 from partitioner.ops.emit import Emitter, NewValues, require
 from partitioner.ops.operands import Operands, same_shape
+from partitioner.ops.quantisation import Grid, dequantised
 from partitioner.ops.spec import MICROSOFT, OpSpec, Refusal, Trait, supported
 
+_MASKED = "mask_filter_value num_heads scale unidirectional"
 
-def _attention_work(x: Operands) -> work.Work:
+
+def attention_work(x: Operands) -> work.Work:
     queries, second = x.typical(), x.typical(1)
     if len(queries) < 3:
         return work.per_element(x)
@@ -31,61 +37,141 @@ def _nonpad_lengths(x: Operands) -> str | None:
 
 def _float32_attention(e: Emitter) -> NewValues | None:
     """TensorRT has fused kernels for float16 only."""
-    if e.dtype(e.input(0)) != DataType.FLOAT:
-        return None
-    e.covers("is_causal kv_num_heads q_num_heads scale softcap", inputs=6, unread=(3,))
+    return _by_definition(e) if e.dtype(e.input(0)) == DataType.FLOAT else None
+
+
+def _by_definition(e: Emitter) -> NewValues | None:
+    known = "is_causal kv_num_heads q_num_heads qk_matmul_output_mode scale softcap"
+    e.covers(f"{known} softmax_precision", inputs=6, unread=(3,))
     return rewrites.function_body(e)
 
 
-def _fused_attention(e: Emitter) -> NewValues:
-    known = "num_heads scale unidirectional mask_filter_value qkv_hidden_sizes do_rotary"
-    e.covers(known, inputs=6, unread=(1,))
-    require(e.optional(4) is None, "the rule does not cover a cache of keys and values")
-    require(not e.attribute("do_rotary"), "the rule does not cover do_rotary=1")
-    x, weights, bias = e.input(0), e.array(e.input(1)), e.array(e.input(2))
-    heads = e.attribute("num_heads")
+def _projected_attention(e: Emitter) -> NewValues:
+    """com.microsoft's Attention, which projects its input itself."""
+    e.covers(f"{_MASKED} qkv_hidden_sizes rotary_embedding_dim", inputs=6)
+    x, weights = e.input(0), e.array(e.input(1))
+    bias = np.zeros(weights.shape[1]) if e.optional(2) is None else e.array(e.input(2))
     widths = list(e.attribute("qkv_hidden_sizes") or [weights.shape[1] // 3] * 3)
-    fits = heads and sum(widths) == weights.shape[1] and not any(own % heads for own in widths)
-    require(fits, "its weights do not divide into its heads")
+    require(sum(widths) == weights.shape[1], "its weights do not divide into its heads")
+    ends = np.cumsum(widths)[:2]
+    projections = [
+        e.add(e.make("MatMul", x, e.const(own, weights.dtype)), e.const(shift, weights.dtype))
+        for own, shift in zip(np.split(weights, ends, 1), np.split(bias, ends), strict=True)
+    ]
+    return _with_stacked_cache(e, projections, widths, e.optional(3), e.optional(4), e.optional(5))
 
-    def project(part: int, perm: list[int]) -> ir.Value:
-        columns = slice(sum(widths[:part]), sum(widths[: part + 1]))
-        y = e.make("MatMul", x, e.const(weights[:, columns], weights.dtype))
-        y = e.add(y, e.const(bias[columns], bias.dtype))
-        y = e.make("Reshape", y, e.const([0, 0, heads, widths[part] // heads]))
-        return e.make("Transpose", y, perm=perm)
 
-    scores = e.make("MatMul", project(0, [0, 2, 1, 3]), project(1, [0, 2, 3, 1]))
-    scale = e.attribute("scale") or 1 / math.sqrt(widths[0] // heads)
-    scores, lowest = e.make("Mul", scores, e.number(scale)), float(np.finfo(e.float_type()).min)
-    if (mask := e.optional(3)) is not None:
-        penalty = e.number(max(e.attribute("mask_filter_value", -10000.0), lowest))
-        scores = e.add(scores, e.make("Where", _visible(e, x, mask), e.number(0), penalty))
-    scores = e.add(scores, e.optional(5))
+def _quantised_attention(e: Emitter) -> NewValues:
+    e.covers(_MASKED, inputs=9)
+    width = e.static(e.input(1), np.s_[1:])[0] // 3
+    x = dequantised(e, e.input(0), Grid(None, e.optional(6)))
+    weights = dequantised(e, e.input(1), Grid(None, e.optional(7)))
+    scale = e.make("Mul", e.reshape(e.input(3)), e.input(4))
+    y = e.add(e.make("Mul", e.make("MatMul", x, weights), scale), e.input(2))
+    e.exact = False
+    projections = [e.slice(y, 2, part * width, (part + 1) * width) for part in range(3)]
+    return _with_stacked_cache(e, projections, [width] * 3, e.optional(5), e.optional(8), None)
+
+
+def _with_stacked_cache(
+    e: Emitter,
+    projections: list[ir.Value],
+    widths: list[int],
+    mask: ir.Value | None,
+    past: ir.Value | None,
+    bias: ir.Value | None,
+) -> NewValues:
+    """The cache holds the keys and then the values, along its first axis."""
+    count = e.attribute("num_heads")
+    require(
+        count and not any(own % count for own in widths), "its weights do not divide into its heads"
+    )
+    q, k, v = (
+        by_heads(e, x, count, own // count) for x, own in zip(projections, widths, strict=True)
+    )
+    if past is not None:
+        k, v = (
+            e.make("Concat", e.make("Gather", past, e.const(index)), new, axis=2)
+            for index, new in enumerate((k, v))
+        )
+    heads = Heads(count, count, widths[0] // count, widths[2] // count)
+    y = _masked_attention(e, (q, k, v), heads, mask, bias)
+    if len(written(e.node)) == 1:
+        return [y]
+    require(widths[1] == widths[2], "its keys and values differ in size, and share one cache")
+    return [y, e.make("Concat", e.unsqueeze(k, 0), e.unsqueeze(v, 0), axis=0)]
+
+
+def _multi_head(e: Emitter) -> NewValues:
+    e.covers(_MASKED, inputs=8, unread=(3,))
+    count, parts = e.attribute("num_heads"), [e.input(index) for index in range(3)]
+    ranks = [e.rank(part) for part in parts]
+    require(ranks in ([3, 3, 3], [3, 4, 4]), "the rule does not cover packed operands")
+    widths = [e.static(part, np.s_[-1:])[0] * (count if e.rank(part) == 4 else 1) for part in parts]
+    for index, (width, rank) in enumerate(zip(widths, ranks, strict=True)):
+        if rank == 3:  # keys and values that come by heads have had their bias
+            bias, start = e.optional(3), sum(widths[:index])
+            x = e.add(parts[index], bias and e.slice(bias, 0, start, start + width))
+            parts[index] = by_heads(e, x, count, width // count)
+    q, k, v = parts
+    if e.optional(6) is not None:
+        require(ranks[1] == 3, "the rule does not cover a cache beside keys that come by heads")
+        k, v = (e.make("Concat", e.input(at), new, axis=2) for at, new in ((6, k), (7, v)))
+    heads = Heads(count, count, widths[0] // count, widths[2] // count)
+    y = _masked_attention(e, (q, k, v), heads, e.optional(4), e.optional(5))
+    return [y, *(e.make("Identity", own) for own in (k, v))][: len(e.node.outputs)]
+
+
+def _masked_attention(
+    e: Emitter,
+    qkv: tuple[ir.Value, ir.Value, ir.Value],
+    heads: Heads,
+    mask: ir.Value | None,
+    bias: ir.Value | None,
+) -> ir.Value:
+    bias, visible = bias and e.cast(bias, DataType.FLOAT), None
+    keys = e.positions(e.size(qkv[1], 2))
+    if mask is not None:
+        penalty = e.const(e.attribute("mask_filter_value", -10000.0), np.float32)
+        allowed = _allowed(e, mask, e.size(qkv[0], 0), keys)
+        bias = e.add(e.make("Where", allowed, e.const(0, np.float32), penalty), bias)
     if e.attribute("unidirectional"):
-        index = e.positions(e.size(x, 1))
-        future = e.make("Greater", index, e.unsqueeze(index, 1))
-        scores = e.make("Where", future, e.number(lowest), scores)
-    context = e.make("MatMul", e.make("Softmax", scores, axis=3), project(2, [0, 2, 1, 3]))
-    context = e.make("Transpose", context, perm=[0, 2, 1, 3])
-    return [e.make("Reshape", context, e.const([0, 0, widths[2]]))]
+        count, total = e.size(qkv[0], 2), e.size(qkv[1], 2)
+        rows = e.positions(count)
+        places = e.make("Add", rows, e.make("Sub", total, _new_keys(e, qkv[0])))
+        is_last = e.make("Equal", rows, e.make("Sub", count, e.const(1)))  # it sees every key
+        visible = up_to(e, keys, e.unsqueeze(e.make("Where", is_last, total, places), 0, 1, 3))
+    scoring = Scoring(scale_of(e, heads.size), bias=bias, visible=visible)
+    return attended(e, qkv, heads, scoring, DataType.from_numpy(e.float_type()))
 
 
-def _visible(e: Emitter, x: ir.Value, mask: ir.Value) -> ir.Value:
+def _new_keys(e: Emitter, q: ir.Value) -> ir.Value:
+    is_given = e.node.op_type == "MultiHeadAttention"
+    return e.size(e.input(1), -2) if is_given else e.size(q, 2)
+
+
+def _allowed(e: Emitter, mask: ir.Value, batch: ir.Value, keys: ir.Value) -> ir.Value:
     """True where a key may be attended to, in a shape that broadcasts to the scores."""
     rank = e.rank(mask)
     require(rank <= 3, f"the rule does not cover a mask of rank {rank}")
     if rank > 1:
         return e.unsqueeze(e.make("Greater", mask, e.const(0, np.int32)), *range(1, 5 - rank))
     # One end per sequence, optionally followed by one start per sequence.
-    rows = e.positions(e.size(x, 0))
+    rows = e.positions(batch)
     mask = e.cast(mask, DataType.INT64)
     padded = e.make("Concat", mask, e.make("Mul", mask, e.const(0)), axis=0)
     end = e.unsqueeze(e.make("Gather", padded, rows), 1, 2, 3)
-    start = e.unsqueeze(e.make("Gather", padded, e.make("Add", rows, e.size(x, 0))), 1, 2, 3)
-    index = e.positions(e.size(x, 1))
-    return e.make("And", e.make("Less", index, end), e.make("Not", e.make("Less", index, start)))
+    start = e.unsqueeze(e.make("Gather", padded, e.make("Add", rows, batch)), 1, 2, 3)
+    return e.make("And", e.make("Less", keys, end), e.make("Not", e.make("Less", keys, start)))
 
+
+_contrib = partial(
+    OpSpec,
+    domain=MICROSOFT,
+    ignored={"do_rotary": 0, "past_present_share_buffer": 0},
+    work=attention_work,
+    inexact=Inexact.SUMS,
+)
 
 OPS = [
     OpSpec(
@@ -94,7 +180,8 @@ OPS = [
         ignored={"qk_matmul_output_mode": 0, "softcap": 0.0},
         refusals=[Refusal(_nonpad_lengths)],
         lowering=_float32_attention,
-        work=_attention_work,
+        respelling=_by_definition,
+        work=attention_work,
         inexact=Inexact.SUMS | Inexact.TF32,
         traits=Trait.PROBE_BUILDS,
         sweep="attention",
@@ -107,11 +194,9 @@ OPS = [
         sweep="rotary",
     ),
     supported("TensorScatter", attributes="axis mode", shape=same_shape, sweep="tensor_scatter"),
-    OpSpec("Attention", MICROSOFT, lowering=_fused_attention, work=_attention_work),
-    OpSpec(
-        """DecoderMaskedMultiHeadAttention GroupQueryAttention MultiHeadAttention QAttention
-        SparseAttention""",
-        MICROSOFT,
-        work=_attention_work,
-    ),
+    supported("Attention", FUSED, shape=same_shape, work=attention_work),
+    _contrib("Attention", lowering=_projected_attention, sweep="projected_attention"),
+    _contrib("QAttention", lowering=_quantised_attention, sweep="projected_attention"),
+    _contrib("MultiHeadAttention", lowering=_multi_head, sweep="multi_head"),
+    _contrib("DecoderMaskedMultiHeadAttention SparseAttention"),
 ]

@@ -1,4 +1,4 @@
-"""Convolutions, and the short-time Fourier transform, which TensorRT makes into one."""
+"""Convolutions, and Col2Im, which is the second half of a transposed one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from partitioner.engines.request import Inexact
 from partitioner.graph.nodes import attribute
-from partitioner.graph.symbolic import Unknowable, floor_divide
+from partitioner.graph.symbolic import Unknowable
 from partitioner.ops import rewrites, work
 from partitioner.ops.emit import Declined, Emitter, NewValues, require
 from partitioner.ops.operands import Operands, Shapes, SizeOperands
@@ -19,7 +19,8 @@ from partitioner.ops.spec import MICROSOFT, Half, OpSpec, Trait, supported
 from partitioner.ops.windows import slide, trust_windows, windows
 from partitioner.tensors.kinds import Dims
 
-_CONV = "auto_pad dilations group kernel_shape pads strides"
+CONV = "auto_pad dilations group kernel_shape pads strides"
+_LARGEST_TABLE = 2**24
 
 
 def conv_shape(x: Operands, weights: int = 1) -> Shapes:
@@ -51,13 +52,6 @@ def _trust_transposed(
     if attribute(node, "output_shape"):
         return operands[0] and (None,) * len(operands[0])
     return trust_windows(node, operands, inferred)
-
-
-def _stft_shape(x: SizeOperands) -> Shapes:
-    batch, samples, *_ = x.shape()
-    length = x.sizes(3)[0] if x.given(3) else x.shape(2)[0]
-    bins = floor_divide(length, 2) + 1 if x.attribute("onesided", 1) else length
-    return [[batch, floor_divide(samples - length, x.sizes(1)[0]) + 1, bins, 2]]
 
 
 def _transposed_padding(e: Emitter) -> NewValues | None:
@@ -92,8 +86,8 @@ def _transposed_bias(e: Emitter) -> NewValues | None:
 
 
 def _fused_conv(e: Emitter) -> NewValues:
-    e.covers(f"{_CONV} activation activation_params", inputs=4)
-    attributes = {name: own for name, own in e.node.attributes.items() if name in _CONV.split()}
+    e.covers(f"{CONV} activation activation_params", inputs=4)
+    attributes = {name: own for name, own in e.node.attributes.items() if name in CONV.split()}
     y = e.add(e.make("Conv", *filter(None, e.node.inputs[:3]), **attributes), e.optional(3))
     match e.attribute("activation"), list(e.attribute("activation_params", ())):
         case None, []:
@@ -109,6 +103,75 @@ def _fused_conv(e: Emitter) -> NewValues:
     raise Declined(f"the rule does not cover the activation {e.attribute('activation')!r}")
 
 
+def _deformable(e: Emitter) -> NewValues:
+    """GridSample reads the input at every tap's own place, and a 1 by 1 Conv sums the taps."""
+    e.covers(f"{CONV} offset_group")
+    e.float_type()
+    require(e.rank(e.input(1)) == 4, "the rule covers only two spatial axes")
+    filters, reads, *kernel = e.static(e.input(1), np.s_[:])
+    x, weights, offsets, bias, mask = (
+        value and e.cast(value, ir.DataType.FLOAT) for value in map(e.optional, range(5))
+    )
+    assert x and weights and offsets
+    groups, taps = e.attribute("offset_group", 1), math.prod(kernel)
+    channels = reads * e.attribute("group", 1)
+    batch, rows, columns = (e.size(offsets, axis) for axis in (0, 2, 3))
+    images, tap_rows = e.make("Mul", batch, e.const(groups)), e.make("Mul", rows, e.const(taps))
+    offsets = e.reshape(offsets, images, taps, 2, rows, columns)
+    places = [_tap_places(e, offsets, kernel, axis) for axis in (1, 0)]
+    grid = e.reshape(e.make("Concat", *places, axis=4), images, tap_rows, columns, 2)
+    x = e.reshape(x, images, channels // groups, e.size(x, 2), e.size(x, 3))
+    sampled = e.make("GridSample", x, grid)
+    if mask is not None:
+        sampled = e.make("Mul", sampled, e.reshape(mask, images, 1, tap_rows, columns))
+    stacked = e.reshape(sampled, batch, channels * taps, rows, columns)
+    operands = [stacked, e.reshape(weights, filters, reads * taps, 1, 1), *filter(None, [bias])]
+    return [e.cast(e.make("Conv", *operands, group=e.attribute("group", 1)), e.dtype(e.input(0)))]
+
+
+def _tap_places(e: Emitter, offsets: ir.Value, kernel: list[int], axis: int) -> ir.Value:
+    """Along one axis, from -1 to 1, as [images, taps, rows, columns, 1]."""
+    stride, dilation = ((e.attribute(name) or [1, 1])[axis] for name in ("strides", "dilations"))
+    taps = (
+        np.indices(kernel)[axis].reshape(-1, 1, 1) * dilation
+        - (e.attribute("pads") or [0, 0])[axis]
+    )
+    steps = e.make("Mul", e.positions(e.size(offsets, 3 + axis)), e.const(stride))
+    whole = e.make("Add", e.const(taps), steps if axis else e.unsqueeze(steps, 1))
+    centres = e.make("Add", e.cast(whole, ir.DataType.FLOAT), e.const(0.5, np.float32))
+    moved = e.make("Add", centres, e.make("Gather", offsets, e.const(axis), axis=2))
+    size = e.cast(e.size(e.input(0), 2 + axis), ir.DataType.FLOAT)
+    return e.unsqueeze(e.make("Div", e.make("Sub", e.add(moved, moved), size), size), 4)
+
+
+def _col2im(e: Emitter) -> NewValues:
+    """Each pixel gathers the elements that land on it, from a table, and a zero for the rest."""
+    e.covers("dilations pads strides")
+    image, block = (np.array(e.numbers(e.input(index))) for index in (1, 2))
+    ones = np.ones(len(image), int)
+    strides, dilations = (np.array(e.attribute(name) or ones) for name in ("strides", "dilations"))
+    before, after = np.reshape(e.attribute("pads") or [*0 * ones, *0 * ones], (2, -1))
+    counts = (image + before + after - (block - 1) * dilations - 1) // strides + 1
+    total, pixels = int(block.prod() * counts.prod()), int(image.prod())
+    require(min(*counts, *block) > 0, "its block does not fit its image")
+    require(max(total, pixels) <= _LARGEST_TABLE, "its table of positions would be too large")
+    taps, starts = (np.indices(own.tolist()).reshape(len(own), -1).T for own in (block, counts))
+    places = (taps[:, None] * dilations + starts * strides - before).reshape(total, -1)
+    sources = np.flatnonzero(((places >= 0) & (places < image)).all(1))
+    targets = np.ravel_multi_index(tuple(places[sources].T), image.tolist())
+    order = np.argsort(targets, kind="stable")
+    sources, targets = sources[order], targets[order]
+    turns = np.arange(len(targets)) - np.searchsorted(targets, targets)
+    table = np.full((turns.max(initial=0) + 1, pixels), total, np.int32)
+    table[turns, targets] = sources
+    x = e.reshape(e.input(0), 0, e.make("Div", e.size(e.input(0), 1), e.const(block.prod())), total)
+    if (table == total).any():
+        x = e.make("Pad", x, e.const([0, 0, 0, 0, 0, 1]))
+    y = e.make("Gather", x, e.const(table, np.int32), axis=2)
+    y = e.reduce("ReduceSum", y, [2]) if len(table) > 1 else y
+    return [e.reshape(y, 0, 0, *image.tolist())]
+
+
 _convolution = partial(
     supported,
     half=Half.SAFE | Half.SHRINKS,
@@ -118,23 +181,30 @@ _convolution = partial(
 )
 
 OPS = [
-    _convolution("Conv", attributes=_CONV, shape=conv_shape, work=conv_work),
+    _convolution("Conv", attributes=CONV, shape=conv_shape, work=conv_work),
     _convolution(
         "ConvTranspose",
-        attributes=f"{_CONV} output_padding output_shape",
+        attributes=f"{CONV} output_padding output_shape",
         mends=[_transposed_padding, _transposed_bias],
         trust=_trust_transposed,
         shape=_transposed_shape,
         work=lambda x: work.computes(x, 2 * math.prod([*x.typical(), *x.typical(1)[1:]])),
     ),
-    supported(
-        "STFT",
-        attributes="onesided",
+    OpSpec(
+        "DeformConv",
         mends=[rewrites.erratic_nan],
-        shape=_stft_shape,
-        sized_by=(1, 3),
-        inexact=Inexact.SUMS | Inexact.TF32,
-        sweep="stft",
+        lowering=_deformable,
+        work=conv_work,
+        inexact=Inexact.SUMS,
+        sweep="deformable",
     ),
-    OpSpec("FusedConv", MICROSOFT, lowering=_fused_conv, work=conv_work),
+    OpSpec("Col2Im", lowering=_col2im, inexact=Inexact.SUMS, sweep="col2im"),
+    OpSpec(
+        "FusedConv",
+        MICROSOFT,
+        lowering=_fused_conv,
+        work=conv_work,
+        inexact=Inexact.SUMS,
+        sweep="fused_conv",
+    ),
 ]

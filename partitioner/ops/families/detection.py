@@ -11,7 +11,9 @@ from onnx_ir import DataType
 
 from partitioner.graph.nodes import constant, operand
 from partitioner.graph.symbolic import minimum
+from partitioner.kernels.operators import MOST_BOXES
 from partitioner.ops import rewrites, work
+from partitioner.ops.kernel_fit import fits_kernel
 from partitioner.ops.operands import Operands, Shapes, SizeOperands
 from partitioner.ops.spec import Trait, by_values, supported
 from partitioner.tensors.kinds import Dims
@@ -53,21 +55,13 @@ def _roi_work(x: Operands) -> work.Work:
     return work.selects(x)._replace(flops=x.result().elements * 8 * samples)
 
 
-def _fits_kernel(x: Operands, tensors: int) -> bool:
-    """Whether just so many leading operands vary, each a tensor of its own with a known range."""
-    variable = [value for value in x.node.inputs if value and value.const_value is None]
-    return list(dict.fromkeys(variable)) == list(x.node.inputs[:tensors]) and all(
-        x.fact_of(value).shape_range is not None for value in (*variable, *x.node.outputs)
-    )
-
-
 def _non_zero_kernel(x: Operands) -> dict[str, Any] | None:
     covered = x.fact(0).kind.dtype in _NONZERO_TYPES and 1 <= len(x.typical()) <= 8
-    return {} if covered and _fits_kernel(x, 1) else None
+    return {} if covered and fits_kernel(x, 1) else None
 
 
 def _suppression_kernel(x: Operands) -> dict[str, Any] | None:
-    if not _fits_kernel(x, 2) or x.fact(0).kind.dtype != DataType.FLOAT:
+    if not fits_kernel(x, 2, MOST_BOXES) or x.fact(0).kind.dtype != DataType.FLOAT:
         return None
     arrays = [constant(operand(x.node, index)) for index in (2, 3, 4)]
     if any(array is not None and array.size != 1 for array in arrays):
@@ -85,7 +79,7 @@ def _suppression_kernel(x: Operands) -> dict[str, Any] | None:
 
 def _roi_kernel(x: Operands) -> dict[str, Any] | None:
     batches = constant(operand(x.node, 2))
-    if not _fits_kernel(x, 3 if batches is None else 2) or x.fact(0).kind.dtype != DataType.FLOAT:
+    if not fits_kernel(x, 3 if batches is None else 2) or x.fact(0).kind.dtype != DataType.FLOAT:
         return None
     mode = "half_pixel" if x.opset >= 16 else "output_half_pixel"
     return {

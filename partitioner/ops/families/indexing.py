@@ -1,4 +1,4 @@
-"""Operators that select or place elements by their indices."""
+"""Operators that select elements by their indices."""
 
 from __future__ import annotations
 
@@ -138,7 +138,6 @@ def _default_upper(e: Emitter) -> NewValues | None:
 
 
 _selection = partial(supported, work=work.selects, half=Half.SAFE)
-_scatter = partial(supported, shape=same_shape, sweep="elements")
 
 OPS = [
     _selection(
@@ -164,9 +163,6 @@ OPS = [
     ),
     _selection("GatherElements", attributes="axis", shape=lambda x: [x.shape(1)], sweep="elements"),
     _selection("GatherND", attributes="batch_dims", shape=_gather_nd, sweep="gather_nd"),
-    _scatter("Scatter", attributes="axis"),
-    _scatter("ScatterElements", attributes="axis reduction"),
-    _scatter("ScatterND", attributes="reduction", sweep="scatter_nd"),
     supported(
         "OneHot",
         attributes="axis",

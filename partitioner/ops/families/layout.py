@@ -156,7 +156,14 @@ _view = partial(_carrier, contents=contents.unchanged, work=work.view, traits=Tr
 _by_axes = partial(_view, attributes="axes", trust=_trust_axes, sized_by=(1,))
 
 OPS = [
-    _view("Reshape", attributes="allowzero", shape=_reshape, sized_by=(1,), sweep="reshape"),
+    _view(
+        "Reshape",
+        attributes="allowzero",
+        rank_from=1,
+        shape=_reshape,
+        sized_by=(1,),
+        sweep="reshape",
+    ),
     _view("Flatten", attributes="axis", shape=_flatten, half=Half.SAFE, sweep="flatten"),
     _by_axes("Squeeze", mends=[_no_axes], shape=_squeeze, sweep="squeeze"),
     _by_axes("Unsqueeze", shape=_unsqueeze, sweep="unsqueeze"),

@@ -25,7 +25,7 @@ def _with_statistics(x: SizeOperands) -> Shapes:
 def _batch_norm(e: Emitter) -> NewValues | None:
     """The four parameters become a scale and a shift, worked out in float64."""
     types = {e.dtype(value) for value in e.node.inputs}
-    in_half = (e.around.halving or DataType.FLOAT16 in types) and types <= {*FLOATS}
+    in_half = (e.halving or DataType.FLOAT16 in types) and types <= {*FLOATS}
     if not in_half or len(e.node.outputs) > 1 or e.attribute("training_mode"):
         return None
     parameters = [e.array(value).astype(np.float64) for value in e.node.inputs[1:]]
@@ -90,6 +90,35 @@ def _skip_layer_norm(e: Emitter) -> NewValues:
     e.covers("epsilon", inputs=5, unread=(1, 2))
     total = e.add(e.add(e.input(0), e.input(1)), e.optional(4))
     return [_normalised(e, total, e.input(2), e.optional(3)), None, None, total]
+
+
+def _simplified_norm(e: Emitter) -> NewValues:
+    e.covers("axis epsilon stash_type", inputs=2, unread=(1,))
+    axis = e.attribute("axis", -1)
+    axes = list(range(axis if axis < 0 else axis - e.rank(e.input(0)), 0))
+    wide = e.cast(e.input(0), DataType.FLOAT)
+    return [_by_root_mean_square(e, wide, e.input(1), axes, e.attribute("epsilon", 1e-5))]
+
+
+def _skip_simplified_norm(e: Emitter) -> NewValues:
+    """The sum is normalised before it is rounded to float16."""
+    e.covers("epsilon", inputs=4, unread=(1, 2))
+    x, skip, bias = (v and e.cast(v, DataType.FLOAT) for v in map(e.optional, (0, 1, 3)))
+    require(x and skip, "it lacks an input")
+    total = e.add(e.make("Add", x, skip), bias)
+    y = _by_root_mean_square(e, total, e.input(2), [-1], e.attribute("epsilon", _FUSED_EPSILON))
+    return [y, None, None, e.cast(total, e.dtype(e.input(0)))]
+
+
+def _by_root_mean_square(
+    e: Emitter, x: ir.Value, scale: ir.Value, axes: list[int], epsilon: float
+) -> ir.Value:
+    """`x` is float32. TensorRT's parser spells its own RMSNormalization in these layers too."""
+    require({e.dtype(e.input(0)), e.dtype(scale)} <= {*FLOATS}, "it is not float32 or float16")
+    e.needs_opset(11)
+    mean = e.reduce("ReduceMean", e.make("Mul", x, x), axes)
+    y = e.make("Div", x, e.make("Sqrt", e.add(mean, e.const(epsilon, np.float32))))
+    return e.cast(e.make("Mul", y, e.cast(scale, DataType.FLOAT)), e.dtype(scale))
 
 
 def _embed_layer_norm(e: Emitter) -> NewValues:
@@ -165,6 +194,26 @@ OPS = [
         "LpNormalization", attributes="axis p", mends=[rewrites.in_float32], sweep="along_an_axis"
     ),
     _plain("LRN", attributes="alpha beta bias size", mends=[rewrites.erratic_nan], sweep="lrn"),
-    OpSpec("EmbedLayerNormalization", MICROSOFT, lowering=_embed_layer_norm),
-    OpSpec("SkipLayerNormalization", MICROSOFT, lowering=_skip_layer_norm),
+    OpSpec(
+        "EmbedLayerNormalization",
+        MICROSOFT,
+        lowering=_embed_layer_norm,
+        inexact=Inexact.SUMS,
+        sweep="embed_norm",
+    ),
+    OpSpec(
+        "SkipLayerNormalization",
+        MICROSOFT,
+        lowering=_skip_layer_norm,
+        inexact=Inexact.SUMS,
+        sweep="skip_norm",
+    ),
+    OpSpec(
+        "SkipSimplifiedLayerNormalization",
+        MICROSOFT,
+        lowering=_skip_simplified_norm,
+        inexact=Inexact.SUMS,
+        sweep="skip_norm",
+    ),
+    OpSpec("SimplifiedLayerNormalization", lowering=_simplified_norm, sweep="simplified_norm"),
 ]

@@ -17,6 +17,7 @@ from partitioner.ops import contents, rewrites, work
 from partitioner.ops.emit import Emitter, NewValues
 from partitioner.ops.operands import same_shape
 from partitioner.ops.spec import MICROSOFT, Half, OpSpec, Trait, by_values, supported, trust_fully
+from partitioner.ops.widening import small_cast
 
 _EXACT = 2**24  # float32 holds every integer up to here
 
@@ -88,6 +89,7 @@ def _quick_gelu(e: Emitter) -> NewValues:
 _unary = partial(supported, shape=same_shape, sweep="unary")
 _approximated = partial(_unary, inexact=Inexact.APPROXIMATED)
 _rounding = partial(_unary, half=Half.COUNTS | Half.POSITIONAL)
+_fused = partial(OpSpec, domain=MICROSOFT, inexact=Inexact.APPROXIMATED, sweep="fused_gelu")
 _cast = partial(_unary, ignored={"round_mode": "up"}, sweep="cast")
 
 OPS = [
@@ -152,6 +154,7 @@ OPS = [
     _cast(
         "Cast",
         attributes="saturate to",
+        lowering=small_cast,
         # uint8 works only on an engine's edge, to or from a float; the planner cuts there.
         also_takes=lambda value, dtype: dtype == DataType.UINT8 and value.const_value is None,
         contents=lambda x, result: contents.each(x, partial(_cast_size, result.dtype)),
@@ -160,9 +163,8 @@ OPS = [
         traits=Trait.TAKES_INT8,
     ),
     _cast("CastLike", attributes="saturate"),
-    OpSpec("BitwiseNot", shape=same_shape),
     OpSpec("Scaler", "ai.onnx.ml", trust=trust_fully),
-    OpSpec("BiasGelu Gelu", MICROSOFT, lowering=_gelu),
-    OpSpec("FastGelu", MICROSOFT, lowering=_fast_gelu),
-    OpSpec("QuickGelu", MICROSOFT, lowering=_quick_gelu),
+    _fused("BiasGelu Gelu", lowering=_gelu),
+    _fused("FastGelu", lowering=_fast_gelu),
+    _fused("QuickGelu", lowering=_quick_gelu),
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +12,7 @@ import onnx_ir as ir
 from partitioner.engines.request import Inexact
 from partitioner.graph.symbolic import Unknowable, hi, lo
 from partitioner.ops import rewrites, work
-from partitioner.ops.emit import Emitter, NewValues
+from partitioner.ops.emit import END, Emitter, NewValues, require
 from partitioner.ops.operands import Operands, Shapes, SizeOperands
 from partitioner.ops.spec import MICROSOFT, Half, OpSpec, Refusal, Trait, supported, trust_if_static
 from partitioner.ops.windows import slide, trust_windows, windows
@@ -30,7 +30,7 @@ def _global_shape(x: SizeOperands) -> Shapes:
     return [[*shape[:2], *[1] * len(shape[2:])]]
 
 
-def _pool_work(x: Operands) -> work.Work:
+def pool_work(x: Operands) -> work.Work:
     if not (kernel := x.attribute("kernel_shape")):
         return work.per_element(x)
     return work.computes(x, x.result().elements * int(math.prod(kernel)))
@@ -94,6 +94,44 @@ def _lp_overhang(e: Emitter) -> NewValues | None:
     return e.amended(ceil_mode=None, pads=[*before.tolist(), *after.tolist()])
 
 
+def _dilated(e: Emitter) -> NewValues | None:
+    """TensorRT has no dilated pool. Along each axis, the taps become strided slices."""
+    dilations, op = e.attribute("dilations") or [1], e.node.op_type
+    if max(dilations) == 1:
+        return None
+    e.covers(f"{_POOL} count_include_pad p storage_order", unread=(1,))
+    require(not e.attribute("auto_pad", "").startswith("SAME"), "its auto_pad hides its padding")
+    require(not e.attribute("ceil_mode"), "the rule does not cover ceil_mode=1")
+    e.needs_opset(11)
+    x, dtype = e.input(0), e.float_type()
+    if op == "MaxPool":
+        return [_over_taps(e, x, "Max", e.number(float(np.finfo(dtype).min)))]
+    x, zero = e.cast(x, ir.DataType.FLOAT), e.const(0, np.float32)
+    if op == "LpPool":
+        power, root = (e.const(float(e.attribute("p", 2)) ** sign, np.float32) for sign in (1, -1))
+        y = e.make("Pow", _over_taps(e, e.make("Pow", e.make("Abs", x), power), "Add", zero), root)
+    else:
+        one = e.const(1, np.float32)
+        ones = e.make(
+            "Expand", one, e.vector(1, 1, *(e.size(x, 2 + n) for n in range(len(dilations))))
+        )
+        counts = _over_taps(e, ones, "Add", one if e.attribute("count_include_pad") else zero)
+        y = e.make("Div", _over_taps(e, x, "Add", zero), e.make("Max", counts, one))
+    return [e.cast(y, e.dtype(e.input(0)))]
+
+
+def _over_taps(e: Emitter, x: ir.Value, op: str, padding: ir.Value) -> ir.Value:
+    kernel, dilations = e.attribute("kernel_shape"), e.attribute("dilations")
+    strides, count = e.attribute("strides") or [1] * len(kernel), len(kernel)
+    if e.attribute("auto_pad") != "VALID" and any(pads := list(e.attribute("pads", ()))):
+        x = e.make("Pad", x, e.const([0, 0, *pads[:count], 0, 0, *pads[count:]]), padding)
+    for axis, (size, dilation, stride) in enumerate(zip(kernel, dilations, strides, strict=True)):
+        ends = [(tap + 1 - size) * dilation or END for tap in range(size)]
+        taps = [e.slice(x, 2 + axis, tap * dilation, ends[tap], stride) for tap in range(size)]
+        x = reduce(lambda one, other: e.settled(e.make(op, one, other)), taps)
+    return x
+
+
 def _odd_norm(e: Emitter) -> NewValues | None:
     if e.attribute("p", 2) % 2 == 0:
         return None
@@ -104,9 +142,10 @@ def _odd_norm(e: Emitter) -> NewValues | None:
 _pool = partial(
     supported,
     refusals=[Refusal(_overhang), Refusal(_short_axis)],
+    lowering=_dilated,
     trust=trust_windows,
     shape=_pool_shape,
-    work=_pool_work,
+    work=pool_work,
     sweep="pool",
 )
 _global = partial(supported, shape=_global_shape, sweep="global_pool")
@@ -127,5 +166,5 @@ OPS = [
     _global("GlobalLpPool", attributes="p", mends=[rewrites.in_float32, _odd_norm]),
     _global("GlobalMaxPool", mends=[rewrites.erratic_nan], half=Half.SAFE),
     OpSpec("MaxUnpool", trust=_trust_unpool),
-    OpSpec("NhwcMaxPool QLinearAveragePool", MICROSOFT, work=_pool_work),
+    OpSpec("NhwcMaxPool", MICROSOFT, work=pool_work),
 ]

@@ -108,6 +108,13 @@ OPS = [
         inexact=Inexact.SUMS | Inexact.TF32,
         sweep="einsum",
     ),
-    OpSpec("FusedMatMul", MICROSOFT, lowering=_fused_matmul, work=matmul_work),
+    OpSpec(
+        "FusedMatMul",
+        MICROSOFT,
+        lowering=_fused_matmul,
+        work=matmul_work,
+        inexact=Inexact.SUMS,
+        sweep="fused_matmul",
+    ),
     OpSpec("FusedGemm", MICROSOFT, work=matmul_work),
 ]

@@ -1,7 +1,8 @@
-"""Quantised operators, and how `--dequantize` turns them back into float ones."""
+"""Operators that quantise, dequantise, or multiply integers."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from functools import partial
 
@@ -10,15 +11,31 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from partitioner.engines.request import Inexact
-from partitioner.graph.nodes import attribute, constant, operand, producer
+from partitioner.graph.narrowing import wide_source
+from partitioner.graph.nodes import constant
 from partitioner.ops import rewrites
-from partitioner.ops.emit import Declined, Emitter, NewValues, require
-from partitioner.ops.families.convolutions import conv_shape, conv_work
+from partitioner.ops.emit import FLOATS, Emitter, NewValues, require
+from partitioner.ops.families.convolutions import CONV, conv_shape, conv_work
 from partitioner.ops.families.products import matmul_shape, matmul_work
-from partitioner.ops.families.recurrent import recurrent_work
+from partitioner.ops.families.weight_only import blocked_weights
 from partitioner.ops.operands import same_shape
+from partitioner.ops.quantisation import (
+    Grid,
+    as_float32,
+    dequantised,
+    dynamic_product,
+    is_plain_scale,
+    is_symmetric,
+    quantised,
+    quantised_dynamically,
+    real,
+)
 from partitioner.ops.spec import MICROSOFT, OpSpec, Trait, supported, trust_fully
+from partitioner.ops.widening import narrowed
 from partitioner.ops.windows import trust_windows
+
+_EXACT = 2**24  # float32 holds every integer up to here
+_NOMINAL_SCALE = 128  # keeps products with 8-bit weights in the range of float16
 
 
 def _by_signs(node: ir.Node, operand: ir.Value) -> Hashable:
@@ -29,95 +46,112 @@ def _by_signs(node: ir.Node, operand: ir.Value) -> Hashable:
     return bool((array > 0).all()), bool(array.any())
 
 
-def rescaled_product(e: Emitter) -> NewValues | None:
-    """Mul(Cast(MatMulInteger or ConvInteger), Mul(input scale, weight scale)), met at the Mul."""
-    operands = [e.input(0), e.input(1)]
-    converted, both = operands if producer(operands[0], "Cast") else operands[::-1]
-    cast, scales = producer(converted, "Cast"), producer(both, "Mul")
-    product = cast and producer(cast.inputs[0], "MatMulInteger", "ConvInteger")
-    if product is None or scales is None:
+def _own_grid(e: Emitter) -> Grid:
+    e.covers("axis block_size output_dtype saturate")
+    dims, block = e.kind(e.input(0)).dims, e.attribute("block_size", 0)
+    return Grid(
+        e.input(1), e.optional(2), e.attribute("axis", 1), (dims and len(dims)) or None, block
+    )
+
+
+def _is_native(e: Emitter, dtype: int, grid: Grid) -> bool:
+    plain = not e.node.domain and dtype == DataType.INT8 and is_plain_scale(e, grid)
+    return plain and is_symmetric(e, dtype, grid)
+
+
+def _quantize(e: Emitter) -> NewValues | None:
+    grid, dtype = _own_grid(e), e.dtype(e.node.outputs[0])
+    if _is_native(e, dtype, grid):
         return None
-    x, x_scale = _unquantised(product.inputs[0], operand(product, 2))
-    factors = list(scales.inputs)
-    require(x_scale in factors, "it does not scale by its input's own scale")
-    factors.remove(x_scale)
-    quantised = product.inputs[1], factors[0], operand(product, 3)
-    if product.op_type == "ConvInteger":
-        return [e.make("Conv", x, _weights(e, *quantised, axis=0), **product.attributes)]
-    return [e.make("MatMul", x, _right_operand(e, *quantised))]
+    require(e.dtype(e.input(0)) in FLOATS, "it does not quantise float32 or float16")
+    return [quantised(e, as_float32(e, e.input(0)), grid, dtype)]
 
 
-def _dynamic_matmul(e: Emitter) -> NewValues:
-    weights = _right_operand(e, e.input(1), e.input(2), e.optional(3))
-    return [e.add(e.make("MatMul", e.input(0), weights), e.optional(4))]
+def _dequantize(e: Emitter) -> NewValues | None:
+    x, grid, dtype = e.input(0), _own_grid(e), e.dtype(e.node.outputs[0])
+    require(dtype in FLOATS, "it does not give float32 or float16")
+    if _is_native(e, e.dtype(x), grid) and wide_source(x) is None:
+        return None
+    if (packed := blocked_weights(e, x, grid)) is not None:
+        return [packed]
+    y = dequantised(e, x, grid)
+    return [e.make("Identity", y) if dtype == DataType.FLOAT else e.cast(y, dtype)]
+
+
+def _dynamic_quantize(e: Emitter) -> NewValues:
+    e.covers()
+    e.lossy = e.around.options.dequantize
+    if e.lossy and _only_rescaled(e):  # then any scale will do, so none is worked out
+        y = e.make("Div", e.input(0), real(e, _NOMINAL_SCALE))
+        scale, zero = (
+            e.make("Identity", n) for n in (real(e, _NOMINAL_SCALE), e.const(0, np.uint8))
+        )
+        return [narrowed(e, y, DataType.UINT8), scale, zero]
+    own = quantised_dynamically(e, e.input(0))
+    y = narrowed(e, own.values, DataType.UINT8)
+    return [y, own.scale, narrowed(e, own.zero, DataType.UINT8)]
+
+
+def _only_rescaled(e: Emitter) -> bool:
+    """Whether the quantised value goes only into products that are turned into floats at once."""
+    y, scale, zero = e.node.outputs
+    selection = e.around.model.selection
+    for reader in y.consumers():
+        is_integer = reader.op_type in ("MatMulInteger", "ConvInteger")
+        known = is_integer or reader.op_type == "MatMulIntegerToFloat"
+        after = reader.outputs[0].consumers() if is_integer else ()
+        if not known or any(map(selection.exclusion, (reader, *after))):
+            return False
+        if is_integer and not _is_cast_to_float(reader.outputs[0], through=()):
+            return False
+    return not any(value.is_graph_output() for value in (y, scale, zero))
+
+
+def _is_cast_to_float(value: ir.Value, through: tuple[str, ...]) -> bool:
+    return not value.is_graph_output() and all(
+        _is_cast_to_float(reader.outputs[0], ())
+        if reader.op_type in through
+        else reader.op_type == "Cast" and reader.attributes["to"].value in FLOATS
+        for reader in value.consumers()
+    )
+
+
+def _integer_product(e: Emitter) -> NewValues:
+    is_conv = e.node.op_type == "ConvInteger"
+    e.covers(CONV if is_conv else "")
+    x, weights = e.input(0), e.input(1)
+    if not _is_cast_to_float(e.node.outputs[0], through=("Add",)):
+        sizes = e.static(weights, np.s_[1:]) if is_conv else e.static(x, np.s_[-1:])
+        words = "its sums can pass 2^24, where float32 would round them, and are used as integers"
+        require(math.prod(sizes) * 255 * 255 <= _EXACT, words)
+    left = dequantised(e, x, Grid(None, e.optional(2), -2))
+    rank = e.rank(weights) if is_conv else None
+    right = dequantised(e, weights, Grid(None, e.optional(3), 0 if is_conv else -1, rank))
+    e.exact = not e.lossy
+    y = e.make("Conv" if is_conv else "MatMul", left, right, **e.node.attributes)
+    return [narrowed(e, y, DataType.INT32)]
 
 
 def _integer_matmul_to_float(e: Emitter) -> NewValues:
-    x, x_scale = _unquantised(e.input(0), e.optional(4))
-    require(x_scale is e.input(2), "it does not scale by its input's own scale")
-    weights = _right_operand(e, e.input(1), e.input(3), e.optional(5))
-    return [e.add(e.make("MatMul", x, weights), e.optional(6))]
+    e.covers(inputs=7)
+    require(e.dtype(e.node.outputs[0]) == DataType.FLOAT, "its result is not float32")
+    require(e.kind(e.input(2)).static in ((), (1,)), "its first operand has several scales")
+    left = dequantised(e, e.input(0), Grid(None, e.optional(4)))
+    right = dequantised(e, e.input(1), Grid(None, e.optional(5)))
+    e.exact = not e.lossy
+    scale = e.make("Mul", e.reshape(e.input(2)), e.input(3))
+    return [e.add(e.make("Mul", e.make("MatMul", left, right), scale), e.optional(6))]
 
 
-def _dynamic_lstm(e: Emitter) -> NewValues:
-    matrices = []
-    for index, scale in ((1, 8), (2, 10)):  # stored as [direction, input, 4 * hidden]
-        stored, factor, zero = (e.array(e.input(i)) for i in (index, scale, scale + 1))
-        factor, zero = (part.reshape(len(stored), 1, -1) for part in (factor, zero))
-        weights = (stored.astype(np.float32) - zero) * factor
-        matrices.append(e.const(weights.transpose(0, 2, 1), np.float32))
-    inputs = [e.input(0), *matrices, *e.node.inputs[3:8]]
-    return e.make_many("LSTM", inputs, dict(e.node.attributes), len(e.node.outputs))
-
-
-def _dequantize_weights(e: Emitter) -> NewValues | None:
-    """A Gather from a quantised table, or weights that TensorRT cannot dequantise itself."""
-    e.covers("axis")
-    x, scale, zero = e.input(0), e.input(1), e.optional(2)
-    if x.const_value is not None:
-        if x.const_value.dtype == DataType.INT8 and (zero is None or not e.array(zero).any()):
-            return None
-        return [e.make("Identity", _weights(e, x, scale, zero, e.attribute("axis", 1)))]
-    if (gather := producer(x, "Gather")) is None or e.array(scale).size != 1:
-        return None
-    table = _weights(e, gather.inputs[0], scale, zero, axis=0)
-    return [e.make("Gather", table, gather.inputs[1], axis=attribute(gather, "axis", 0))]
-
-
-def _right_operand(
-    e: Emitter, quantised: ir.Value | None, scale: ir.Value | None, zero: ir.Value | None
-) -> ir.Value:
-    if not producer(quantised, "DynamicQuantizeLinear"):
-        return _weights(e, quantised, scale, zero, axis=-1)
-    value, own_scale = _unquantised(quantised, zero)
-    require(own_scale is scale, "it does not scale by its input's own scale")
-    return value
-
-
-def _unquantised(quantised: ir.Value | None, zero: ir.Value | None) -> tuple[ir.Value, ir.Value]:
-    """The float input of a DynamicQuantizeLinear, and the scale that it computes."""
-    node = producer(quantised, "DynamicQuantizeLinear")
-    source = None if node is None else node.inputs[0]
-    if node is None or source is None or (quantised, zero) != tuple(node.outputs[::2]):
-        raise Declined("its input does not come straight from a DynamicQuantizeLinear")
-    return source, node.outputs[1]
-
-
-def _weights(
-    e: Emitter, quantised: ir.Value | None, scale: ir.Value | None, zero: ir.Value | None, axis: int
-) -> ir.Value:
-    stored, factor = e.array(quantised), e.array(scale)
-    offset = np.zeros(()) if zero is None else e.array(zero)
-    require(stored.dtype.kind in "iu" and factor.dtype.kind == "f", "its weights are not integers")
-    parts = []
-    for part in (offset, factor):
-        shape = [1] * stored.ndim
-        if part.size > 1:
-            along = part.size == stored.shape[axis] == max(part.shape)
-            require(along, "its scales do not lie along one axis")
-            shape[axis] = -1
-        parts.append(part.reshape(shape).astype(np.float32))
-    return e.const((stored.astype(np.float32) - parts[0]) * parts[1], factor.dtype)
+def _dynamic_matmul(e: Emitter) -> NewValues:
+    e.covers(inputs=5)
+    x, weights, scale, zero = e.input(0), e.input(1), e.input(2), e.optional(3)
+    if e.around.options.dequantize:
+        e.lossy = True
+        y = e.make("MatMul", x, dequantised(e, weights, Grid(scale, zero)))
+    else:
+        y = dynamic_product(e, x, dequantised(e, weights, Grid(None, zero)), scale)
+    return [e.add(y, e.optional(4))]
 
 
 _linear = partial(
@@ -127,9 +161,7 @@ _linear = partial(
     traits=Trait.TAKES_INT8 | Trait.NEVER_FOLDED | Trait.PROBE_BUILDS,
     sweep="quantisation",
 )
-_matmul = partial(OpSpec, trust=trust_fully, work=matmul_work)
-_conv = partial(OpSpec, trust=trust_windows)
-_dynamic = partial(OpSpec, traits=Trait.DYNAMICALLY_QUANTISED)
+_contrib = partial(OpSpec, domain=MICROSOFT)
 
 OPS = [
     _linear(
@@ -137,24 +169,50 @@ OPS = [
         attributes="axis block_size output_dtype saturate",
         ignored={"precision": 0},
         mends=[rewrites.erratic_nan],
+        lowering=_quantize,
         inexact=Inexact.QUANTISES,
     ),
     _linear(
         "DequantizeLinear",
         attributes="axis block_size output_dtype",
         also_takes=lambda value, dtype: dtype == DataType.INT4 and value.const_value is not None,
-        dequantizing=_dequantize_weights,
+        lowering=_dequantize,
     ),
-    _matmul("MatMulInteger", shape=matmul_shape),
-    _matmul("QLinearMatMul", shape=partial(matmul_shape, right=3)),
-    _conv("ConvInteger", shape=conv_shape, work=conv_work),
-    _conv("QLinearConv", shape=partial(conv_shape, weights=3), work=partial(conv_work, weights=3)),
-    _dynamic("DynamicQuantizeLinear", trust=trust_fully, shape=lambda x: [x.shape(), []]),
-    _dynamic("DynamicQuantizeLSTM", MICROSOFT, dequantizing=_dynamic_lstm, work=recurrent_work),
-    _dynamic("DynamicQuantizeMatMul", MICROSOFT, dequantizing=_dynamic_matmul, work=matmul_work),
+    _contrib(
+        "QuantizeLinear", mends=[rewrites.erratic_nan], lowering=_quantize, sweep="quantisation"
+    ),
+    _contrib("DequantizeLinear", lowering=_dequantize, sweep="quantisation"),
     OpSpec(
-        "MatMulIntegerToFloat", MICROSOFT, dequantizing=_integer_matmul_to_float, work=matmul_work
+        "DynamicQuantizeLinear",
+        mends=[rewrites.erratic_nan],
+        lowering=_dynamic_quantize,
+        trust=trust_fully,
+        shape=lambda x: [x.shape(), []],
+        sweep="dynamic_quantisation",
     ),
-    OpSpec("MatMulNBits", MICROSOFT, work=matmul_work),
-    OpSpec("QLinearConv", MICROSOFT, work=partial(conv_work, weights=3)),
+    OpSpec(
+        "MatMulInteger",
+        lowering=_integer_product,
+        trust=trust_fully,
+        shape=matmul_shape,
+        work=matmul_work,
+        sweep="integer_matmul",
+    ),
+    OpSpec(
+        "ConvInteger",
+        lowering=_integer_product,
+        trust=trust_windows,
+        shape=conv_shape,
+        work=conv_work,
+        sweep="integer_convolution",
+    ),
+    _contrib(
+        "DynamicQuantizeMatMul", lowering=_dynamic_matmul, work=matmul_work, sweep="integer_matmul"
+    ),
+    _contrib(
+        "MatMulIntegerToFloat",
+        lowering=_integer_matmul_to_float,
+        work=matmul_work,
+        sweep="integer_matmul",
+    ),
 ]

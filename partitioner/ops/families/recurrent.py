@@ -16,7 +16,7 @@ from partitioner.ops.emit import Emitter, NewValues
 from partitioner.ops.operands import Operands, Shapes, SizeOperands
 from partitioner.ops.spec import Half, supported
 
-_SETTINGS = "activation_alpha activation_beta activations clip direction hidden_size"
+SETTINGS = "activation_alpha activation_beta activations clip direction hidden_size"
 _PLAIN_ACTIVATIONS = frozenset({"Relu", "Sigmoid", "Softsign", "Tanh"})
 _SAME_DEFAULTS = frozenset({"Elu", "HardSigmoid", "LeakyRelu"})  # in GRU and LSTM, not in RNN
 
@@ -73,7 +73,7 @@ def _is_zero(value: ir.Value | None) -> bool:
 
 _recurrent = partial(
     supported,
-    attributes=_SETTINGS,
+    attributes=SETTINGS,
     ignored={"layout": 0},
     mends=[rewrites.erratic_nan, _activations, _empty_sequences],
     shape=_recurrent_shape,
@@ -85,6 +85,6 @@ _recurrent = partial(
 
 OPS = [
     _recurrent("RNN"),
-    _recurrent("GRU", attributes=f"{_SETTINGS} linear_before_reset"),
+    _recurrent("GRU", attributes=f"{SETTINGS} linear_before_reset"),
     _recurrent("LSTM", ignored={"layout": 0, "input_forget": 0}),
 ]

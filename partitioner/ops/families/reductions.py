@@ -1,4 +1,4 @@
-"""Operators that work along axes: reductions, Softmax, CumSum and TopK."""
+"""Operators that work along axes: reductions, Softmax and CumSum."""
 
 from __future__ import annotations
 
@@ -12,14 +12,13 @@ import numpy as np
 from onnx_ir import DataType
 
 from partitioner.engines.request import Inexact
-from partitioner.graph.symbolic import Size, Unknowable, hi, maximum, minimum
+from partitioner.graph.symbolic import Size, Unknowable, maximum, minimum
 from partitioner.ops import contents, rewrites
 from partitioner.ops.emit import FLOATS, Emitter, NewValues
-from partitioner.ops.operands import Operands, Shapes, SizeOperands, same_shape
-from partitioner.ops.spec import Half, Refusal, Trait, supported
+from partitioner.ops.operands import Shapes, SizeOperands, same_shape
+from partitioner.ops.spec import Half, supported
 from partitioner.tensors.kinds import Kind
 
-_LARGEST_K = 3840
 _WITHOUT_AXES = {"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log"}
 
 
@@ -33,12 +32,6 @@ def _reduced(x: SizeOperands) -> Shapes:
     return [
         [1 if axis in axes else size for axis, size in enumerate(shape) if keep or axis not in axes]
     ]
-
-
-def _top_k(x: SizeOperands) -> Shapes:
-    shape, axis = x.shape(), x.attribute("axis", -1)
-    shape[axis] = minimum(x.sizes(1, "k")[0], shape[axis])
-    return [shape]
 
 
 def _of_all(function: Callable[[Size, Size], Size]) -> Callable[[SizeOperands, Kind], Any]:
@@ -95,21 +88,6 @@ def _log_softmax(e: Emitter) -> NewValues | None:
     return [e.make("Sub", shifted, e.make("Log", total))]
 
 
-def _unsorted(e: Emitter) -> None:
-    if not e.attribute("sorted", 1):
-        e.refuse("with sorted=0, ONNX Runtime leaves the results in an order of its own")
-
-
-def _k_may_grow(x: Operands) -> str | None:
-    """The builder refuses a constant K that is too large. For any other it adds an assertion."""
-    if not x.given(1) or x.value(1).const_value is not None:
-        return None
-    shape = x.result().shape
-    if shape is None or hi(shape[x.attribute("axis", -1)]) > _LARGEST_K:
-        return f"K can exceed {_LARGEST_K}, past which an engine fails"
-    return None
-
-
 _reduction = partial(
     supported,
     attributes="axes keepdims noop_with_empty_axes",
@@ -146,14 +124,4 @@ OPS = [
     _along_axis("LogSoftmax", mends=[rewrites.in_float32, _log_softmax], half=Half.SHRINKS),
     _along_axis("Hardmax", mends=[rewrites.erratic_nan]),
     _along_axis("CumSum", attributes="exclusive reverse", inexact=Inexact.SUMS, sweep="cumulative"),
-    supported(
-        "TopK",
-        attributes="axis k largest sorted",
-        refusals=[Refusal(_k_may_grow)],
-        mends=[rewrites.erratic_nan, _unsorted],
-        shape=_top_k,
-        sized_by=(1,),
-        traits=Trait.PROBE_BUILDS,
-        sweep="top_k",
-    ),
 ]

@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 
 import onnx
 
-from tests.support.operators import ATTRIBUTES
+from tests.support.operators import SWEPT
 from tests.support.sweep.trial import InProcess, draw, judge, references
 
 CASE_SECONDS = 120
@@ -96,7 +96,7 @@ def show(op, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ops", nargs="*", default=sorted(ATTRIBUTES))
+    parser.add_argument("ops", nargs="*", default=sorted(SWEPT))
     parser.add_argument("--cases", type=int, default=200, help="per operator; some get more")
     parser.add_argument("--first", type=int, default=0, help="the number of the first case")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())

@@ -8,13 +8,14 @@ import functools
 import math
 import random
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from partitioner.engines.onnx_runtime import reads_opset
-from partitioner.ops.spec import NEWEST_OPSET
+from partitioner.ops.spec import MICROSOFT, NEWEST_OPSET
 
 OLDEST_OPSET = 7
 TYPES = {
@@ -23,8 +24,10 @@ TYPES = {
     "tensor(int64)": ("int64", 3),
     "tensor(int32)": ("int32", 2),
     "tensor(bool)": ("bool", 1),
-    "tensor(int8)": ("int8", 0.3),
-    "tensor(uint8)": ("uint8", 0.1),
+    "tensor(int8)": ("int8", 0.7),
+    "tensor(uint8)": ("uint8", 0.7),
+    "tensor(int16)": ("int16", 0.2),
+    "tensor(uint16)": ("uint16", 0.2),
 }
 REGIMES = {"ordinary": 5, "ties": 2, "extreme": 3, "nan": 1}
 EXTREMES = {
@@ -34,6 +37,8 @@ EXTREMES = {
     "int32": [1, 7, 70000, 2**24 + 1, 2**29 + 1],
     "int8": [1, 7, 100, 127],
     "uint8": [1, 7, 128, 255],
+    "int16": [1, 7, 300, 32767],
+    "uint16": [1, 7, 300, 65535],
 }
 FLOATS = [0.0, 0.1, 0.5, 1.0, 2.5, -0.7]
 # The values of the attributes that are neither flags nor ordinary floats, by name.
@@ -47,6 +52,7 @@ CHOICES = {
     "softcap": [0.0, 2.0],
     "stash_type": [1, 1, 10],
 }
+NO_SCHEMA = SimpleNamespace(attributes={}, max_input=99)
 
 
 class Impossible(Exception):
@@ -78,14 +84,17 @@ def opsets(op):
 
 class Draw:
     def __init__(self, op, seed):
-        self.op, self.random = op, random.Random(f"{op} {seed}")
+        """An operator that ONNX does not define has its types and attributes from its recipe."""
+        self.name, self.random = op, random.Random(f"{op} {seed}")
+        self.domain, _, self.op = op.rpartition("::")
         self.numbers = np.random.default_rng(self.random.getrandbits(64))
-        self.opset = self.pick(*opsets(op))
-        self.schema = onnx.defs.get_schema(op, self.opset)
+        self.is_standard = not self.domain and onnx.defs.has(op)
+        self.opset = self.pick(*opsets(op) if self.is_standard else (11, 14, 17, 21))
+        self.schema = onnx.defs.get_schema(op, self.opset) if self.is_standard else NO_SCHEMA
         self.regime = self.random.choices(list(REGIMES), REGIMES.values())[0]
         if self.regime == "nan" and self.opset < 9:  # there is no IsNaN to test with
             self.regime = "ordinary"
-        self.attributes, self.outputs = {}, 1
+        self.attributes, self.outputs, self.omitted = {}, 1, set()
         self.inputs, self.constants, self.feed, self.fixed = [], {}, {}, set()
         self.rigid, self.may_be_empty = set(), True  # ONNX Runtime misses some invalid shapes
         self._types, self._before = {}, []
@@ -119,7 +128,9 @@ class Draw:
     def set(self, **attributes):
         """None leaves an attribute at its default. One that this opset lacks is ignored."""
         self.attributes.update(
-            (name, value) for name, value in attributes.items() if self.has(name)
+            (name, value)
+            for name, value in attributes.items()
+            if self.has(name) or not self.is_standard
         )
 
     def maybe(self, **attributes):
@@ -189,6 +200,18 @@ class Draw:
             self._before.append(helper.make_node("Mul", ["real", "times"], [name]))
         self.inputs.append(name)
 
+    def computed(self, op, *inputs, **attributes):
+        """The name of a value that an earlier node computes."""
+        name = f"t{len(self._before)}"
+        self._before.append(helper.make_node(op, inputs, [name], **attributes))
+        return name
+
+    def aside(self, values, constant=0.8, dtype=None):
+        """The name of an input or constant that only an earlier node reads."""
+        name = f"a{len(self.feed) + len(self.constants)}"
+        (self.constants if self.chance(constant) else self.feed)[name] = np.asarray(values, dtype)
+        return name
+
     def skip(self):
         self.inputs.append("")
 
@@ -198,11 +221,11 @@ class Draw:
         for name, attribute in sorted(self.schema.attributes.items()):
             if name not in self.attributes and (attribute.required or self.chance(0.4)):
                 self.attributes[name] = self._attribute(name, attribute)
-        outputs = [f"y{index}" for index in range(self.outputs)]
-        nodes = [helper.make_node(self.op, self.inputs, outputs, "subject")]
+        outputs = ["" if index in self.omitted else f"y{index}" for index in range(self.outputs)]
+        nodes = [helper.make_node(self.op, self.inputs, outputs, "subject", domain=self.domain)]
         for name, value in self.attributes.items():
             if value is not None:
-                kind = self.schema.attributes[name].type.value
+                kind = self.schema.attributes[name].type.value if self.is_standard else None
                 nodes[0].attribute.append(helper.make_attribute(name, value, attr_type=kind))
         if self.chance(0.25):  # a size that is folded must be ONNX Runtime's too
             nodes.append(helper.make_node("Shape", ["y0"], ["size"]))
@@ -221,15 +244,17 @@ class Draw:
             array if isinstance(array, onnx.TensorProto) else numpy_helper.from_array(array, name)
             for name, array in self.constants.items()
         ]
-        results = [onnx.ValueInfoProto(name=name) for name in outputs]
+        results = [onnx.ValueInfoProto(name=name) for name in outputs if name]
         graph = helper.make_graph(
             [nodes[0], *self._before, *nodes[1:]], "case", ports, results, constants
         )
         model = helper.make_model(
-            graph, ir_version=10, opset_imports=[helper.make_opsetid("", self.opset)]
+            graph,
+            ir_version=10,
+            opset_imports=[helper.make_opsetid("", self.opset), helper.make_opsetid(MICROSOFT, 1)],
         )
         halves = self.regime == "ordinary" and self.chance(0.15)
-        return Case(self.op, model, feeds, {"precision": "fp16"} if halves else {}, self.regime)
+        return Case(self.name, model, feeds, {"precision": "fp16"} if halves else {}, self.regime)
 
     def _attribute(self, name, attribute):
         if name in CHOICES:

@@ -4,8 +4,8 @@ import numpy as np
 from onnx.reference import ReferenceEvaluator
 
 from partitioner.engines.request import Inexact
-from partitioner.ops.registry import SPECS
 from partitioner.tensors.compare import EXACT, compare
+from tests.support.operators import SWEPT
 
 REFUSES = "An engine refuses some sizes at which ONNX Runtime runs"
 EMPTY = "ONNX leaves a mean, a pool or a last cell state of no elements undefined"
@@ -69,7 +69,7 @@ def explain(case, feed, name, actual, expected):
     few_roundings = (2**-9 if x.dtype == np.float16 else 2**-16) * magnitude.max(initial=0)
     return (
         ORDER
-        if Inexact.SUMS in SPECS["", op].inexact
+        if Inexact.SUMS in SWEPT[op].inexact
         and compare(actual, expected, EXACT).absolute < few_roundings
         else None
     )

@@ -110,32 +110,6 @@ def dropout(d):
 
 
 @recipe
-def quantisation(d):
-    shape, quantises = [2 * size for size in d.shape(1, 3, 3)], d.op == "QuantizeLinear"
-    real = np.dtype(d.pick("float32", "float32", "float16") if d.opset >= 19 else "float32")
-    packed = not quantises and d.opset >= 21 and d.chance(0.25)
-    whole = d.numbers.integers(*((-8, 8) if packed else (-128, 128)), shape)
-    if quantises:
-        d.give(np.asarray(d.values(shape, real), real), 0.1, real)
-    else:
-        d.give(whole, 1 if packed else 0.4, "int8")
-    if packed:
-        d.constants["x0"] = onnx.helper.make_tensor("x0", onnx.TensorProto.INT4, shape, whole)
-    axis, form = d.axis(len(shape)), d.pick("tensor", "axis", "block")
-    sizes = [] if form == "tensor" or not d.has("axis") else [shape[axis]]
-    blocked = form == "block" and d.has("block_size")
-    if blocked:
-        sizes = list(shape)
-        sizes[axis] //= 2
-    d.set(axis=axis if sizes else d.pick(axis, None), block_size=2 if blocked else None)
-    d.give(d.numbers.choice([0.5, 0.1, 0.037], sizes), 0.9 * bool(d.feed) or 0.5, real)
-    own = 3 if quantises else onnx.helper.np_dtype_to_tensor_dtype(real)
-    d.set(output_dtype=d.pick(None, own, own if quantises else 10), precision=d.pick(None, 0, 1))
-    if not packed and d.chance(0.8):
-        d.give(np.full(sizes, d.pick(0, 0, 0, 3)), 0.9, "int8")
-
-
-@recipe
 def reduction(d):
     shape = d.shape() if d.chance(0.97) else [70_000]
     d.rigid = {70_000}
@@ -160,9 +134,11 @@ def cumulative(d):
 @recipe
 def top_k(d):
     shape = d.shape(1)
-    d.data(shape)
     d.maybe(axis=d.axis(len(shape)))
-    k = d.random.randint(0, shape[d.get("axis", -1)])
+    least = 3800 * d.chance(0.15)  # one layer finds at most 3,840
+    shape[d.get("axis", -1)] += least * d.pick(2, 3)
+    d.data(shape)
+    k = d.random.randint(least, shape[d.get("axis", -1)])
     d.setting("k", k if d.has("k") else [k])
     d.outputs = 2
 

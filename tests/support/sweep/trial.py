@@ -19,12 +19,12 @@ from partitioner.engines.request import Inexact
 from partitioner.graph.symbolic import data_sources, hi, is_sampled, lo, opt
 from partitioner.graph.weights import WeightStore
 from partitioner.notes import Warner
-from partitioner.ops.registry import SPECS
 from partitioner.options import Options
 from partitioner.planning.writer import OnnxWriter
 from partitioner.tensors.compare import allowing_for
 from partitioner.tensors.ranges import outside
-from tests.support.sweep import control, layers, layout, pointwise  # noqa: F401 (they register recipes)
+from tests.support.operators import SWEPT
+from tests.support.sweep import control, decoders, idioms, layers, layout, pointwise, quantised  # noqa: F401 (they register recipes)
 from tests.support.sweep.draw import Draw, Impossible
 from tests.support.sweep.known import explain, explain_failure
 from tests.support.sweep.recipes import RECIPES
@@ -54,7 +54,7 @@ class InProcess:
 
 def draw(op, seed):
     try:
-        RECIPES[SPECS["", op].sweep](drawn := Draw(op, seed))
+        RECIPES[SWEPT[op].sweep](drawn := Draw(op, seed))
         return drawn.case()
     except Impossible:
         return None
@@ -63,7 +63,9 @@ def draw(op, seed):
 def references(case):
     """The model on ONNX Runtime, and each feed that it takes with its results."""
     try:
-        session = OrtModel(case.model.SerializeToString(), PLAIN)
+        # MatMulNBits obeys its accuracy_level only once its weights have been prepacked.
+        config = OrtConfig(threads=1) if case.op.endswith("NBits") else PLAIN
+        session = OrtModel(case.model.SerializeToString(), config)
         runs = [(case.feeds[0], session.run(case.feeds[0]))]
     except OrtError:
         return None, []
@@ -158,7 +160,7 @@ def _difference(groups, run, case, session, feed, expected):
         return _outcome(explain_failure(case, feed, str(error)), feed, repr(error))
     arrays = [*feed.values(), *expected]
     half = case.options or any(array.dtype == np.float16 for array in arrays)
-    allowed = node_tolerance(SPECS["", case.op].inexact, half=bool(half))
+    allowed = node_tolerance(SWEPT[case.op].inexact, half=bool(half))
     for index, name in enumerate(session.outputs):
         noise = _noise(case, session, feed, index, expected[index], bool(half))
         found = allowing_for(noise, values[name], expected[index], allowed)
@@ -180,7 +182,7 @@ def _noise(case, session, feed, index, expected, half):
     So may any result under `--precision fp16`, which rounds the inputs themselves.
     """
     random = np.random.default_rng(0)
-    inexact = SPECS["", case.op].inexact
+    inexact = SWEPT[case.op].inexact
     has_body = case.op in ("If", "Loop", "Scan")
     if not case.options and (has_body or not magnifies_rounding(inexact, half=half)):
         return

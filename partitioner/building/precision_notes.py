@@ -1,0 +1,94 @@
+"""Says how the engines compute quantised values, and measures what the lossy options cost."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from partitioner.engines.onnx_runtime import Opener, OrtConfig, OrtError, Session
+from partitioner.graph.nodes import Mark, has_mark, walk
+from partitioner.model.int8 import Calibration
+from partitioner.model.load import Source
+from partitioner.model.reference import reference_model
+from partitioner.notes import Note, Topic
+from partitioner.options import Options
+from partitioner.paths import libraries
+from partitioner.planning.layout import Layout
+from partitioner.planning.writer import OnnxWriter
+from partitioner.tensors.compare import EXACT, compare
+from partitioner.tensors.loss import loss
+
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+def quantisation_notes(layout: Layout) -> list[Note]:
+    nodes = list(walk(node for group in layout.engines for node in group.own_nodes))
+    ops = Counter(node.op_type for node in nodes)
+    static, dynamic = (
+        sum(has_mark(node, own) for node in nodes)
+        for own in (Mark.STATIC_ROUNDING, Mark.DYNAMIC_ROUNDING)
+    )
+    texts = []
+    if count := ops["QuantizeLinear"]:
+        texts.append(f"{_tensors(count)} quantised to TensorRT's own int8")
+    if static:
+        words = (
+            f"{_tensors(static)} quantised in float32 arithmetic, which keeps the model's numbers"
+        )
+        if any(ops[op] for op in _PRODUCTS):
+            words += (
+                "; TensorRT's int8 kernels are faster, and need 8 bits with a zero point of 0 "
+                "(128 in uint8), so quantise with ActivationSymmetric=True, or use --precision "
+                "int8 on the float model"
+            )
+        texts.append(words)
+    if dynamic:
+        texts.append(
+            f"{_tensors(dynamic)} quantised anew on every call, in float32 arithmetic, which keeps "
+            "the model's numbers; --dequantize leaves that rounding out"
+        )
+    return [Note(Topic.PRECISION, text) for text in texts]
+
+
+def _tensors(count: int) -> str:
+    return "1 tensor is" if count == 1 else f"{count} tensors are"
+
+
+def loss_notes(
+    source: Source, writer: OnnxWriter, options: Options, calibration: Calibration, ort: Opener
+) -> list[Note]:
+    asked = {
+        "--dequantize": options.dequantize,
+        "--narrow-float64": options.narrow_float64,
+        "--precision int8": options.precision == "int8",
+    }
+    if not (flags := " and ".join(flag for flag, given in asked.items() if given)):
+        return []
+    if not (writer.facts.model.lossy or calibration):
+        return [Note(Topic.PRECISION, f"{flags} found nothing to change")]
+    config = OrtConfig(libraries(options.custom_op_libraries), optimise=False)
+    return [Note(Topic.PRECISION, _effect(flags, source, writer, config, ort))]
+
+
+def _effect(flags: str, source: Source, writer: OnnxWriter, config: OrtConfig, ort: Opener) -> str:
+    model, samples = writer.facts.model, writer.facts.samples
+    if not samples:
+        return f"{flags} changes the numbers; give --sample to see by how much"
+    outputs = list(dict.fromkeys(v for v in model.graph.outputs if v.producer() is not None))
+    proto = writer.as_onnx(model.graph, model.graph.inputs, outputs)
+    try:
+        before = reference_model(source, config, ort)
+        after = ort(proto.SerializeToString(), config, writer.store.folder)
+        old, new = ([_named(session, sample) for sample in samples] for session in (before, after))
+    except OrtError as error:
+        return f"the effect of {flags} could not be measured: {error}"
+    changes = []
+    for name in after.outputs:
+        pairs = [(b[name], a[name]) for a, b in zip(old, new, strict=True)]
+        farthest = max(pairs, key=lambda pair: compare(pair[0], pair[1], EXACT).overall)
+        changes.append(f"{name!r} {loss(*farthest)}")
+    return f"with {flags}, on the samples, {'; '.join(changes)}"
+
+
+def _named(session: Session, feed: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(session.outputs, session.run(feed), strict=True))

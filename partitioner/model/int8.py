@@ -1,0 +1,93 @@
+"""`--precision int8`: ONNX Runtime's quantiser writes the symmetric Q/DQ that TensorRT fuses.
+
+Only the operands of products are quantised. TensorRT then folds the bias, the activation and the
+next QuantizeLinear into each product's kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from partitioner.errors import OptionError
+from partitioner.graph.extract import extract
+from partitioner.graph.model import Model
+from partitioner.graph.nodes import Mark, has_mark, name_of, producer, written
+from partitioner.graph.opsets import readable
+from partitioner.model.load import Source, load
+
+_PRODUCTS = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
+_SETTINGS = {
+    "ActivationSymmetric": True,
+    "WeightSymmetric": True,
+    "QuantizeBias": False,
+    "OpTypesToExcludeOutputQuantization": _PRODUCTS,
+}
+
+Calibration = Mapping[str, float]  # for each product: the largest magnitude of its activations
+
+
+def quantisable(model: Model) -> dict[str, ir.Value]:
+    """The top level's float32 products with constant weights, each with its activations."""
+    found = {}
+    for node in model.graph:
+        if node.op_type not in _PRODUCTS or not model.is_standard(node):
+            continue
+        x, weights, *_ = node.inputs
+        is_exempt = model.selection.float32(node) or model.selection.exclusion(node)
+        is_quantised = has_mark(node, Mark.EXACT) or producer(x, "DequantizeLinear")
+        if x is None or weights is None or is_exempt or is_quantised:
+            continue
+        is_weighted = x.const_value is None and weights.const_value is not None
+        if is_weighted and model.kind(x).dtype == ir.DataType.FLOAT:
+            found[name_of(node)] = x
+    return found
+
+
+def quantised_model(source: Source, model: Model, calibration: Calibration) -> onnx.ModelProto:
+    """`model` is the source, normalised. The result has the source's inputs and outputs."""
+    from onnxruntime import quantization  # slow to import
+
+    if (opset := model.opsets[""]) < 10:
+        raise OptionError(
+            f"--precision int8 needs opset 10, and the model has {opset}; export it at 13 or later"
+        )
+    products = {name: x for name, x in quantisable(model).items() if name in calibration}
+    proto = _written_out(source, model)
+    if not products:
+        return proto
+    peaks = {name_of(x): np.array(calibration[name], np.float32) for name, x in products.items()}
+    ranges = {name: (np.array(-peak), peak) for name, peak in peaks.items()}
+    int8 = quantization.QuantType.QInt8
+    quantiser = quantization.QDQQuantizer(
+        model=proto,
+        per_channel=opset >= 13,
+        reduce_range=False,
+        weight_qType=int8,
+        activation_qType=int8,
+        tensors_range=quantization.TensorsData(quantization.CalibrationMethod.MinMax, ranges),
+        nodes_to_quantize=list(products),
+        nodes_to_exclude=[],
+        op_types_to_quantize=_PRODUCTS,
+        extra_options=_SETTINGS,
+    )
+    result: onnx.ModelProto = quantiser.quantize_model()
+    quantiser.model.topological_sort()
+    return result
+
+
+def _written_out(source: Source, model: Model) -> onnx.ModelProto:
+    proto, original = extract(model, model.graph, {}, {}), readable(load(source))[0].graph
+    inputs = {name_of(value) for value in model.graph.inputs}
+    proto.graph.input.extend(port for port in original.input if port.name in inputs)
+    proto.graph.output.extend(original.output)
+    for node, target in zip(model.graph, proto.graph.node, strict=True):
+        for key, text in node.metadata_props.items():
+            target.metadata_props.add(key=key, value=text)
+        for value in written(node):
+            if model.is_standard(node) and model.kind(value).known and not value.is_graph_output():
+                proto.graph.value_info.add(name=name_of(value), type=model.kind(value).to_proto())
+    return proto

@@ -1,0 +1,148 @@
+"""The steps that all fused attention operators are made of.
+
+Queries, keys and values are [batch, heads, sequence, size].
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from partitioner.ops.emit import END, Emitter
+from partitioner.ops.fused import fused
+
+_FLOAT, _HALF = DataType.FLOAT, DataType.FLOAT16
+_LOWEST, _LOWEST_HALF = float(np.finfo(np.float32).min), float(np.finfo(np.float16).min)
+_FUSED_SIZES = range(16, 257, 8)  # of a head; TensorRT has kernels for these, in float16 only
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int  # each serves an equal share of the queries
+    size: int  # of a query or key
+    value_size: int
+
+
+class Scoring(NamedTuple):
+    """What is done to the scores, in this order. Tensors broadcast to them, and have rank 4."""
+
+    scale: float
+    softcap: float = 0
+    bias: ir.Value | None = None  # float32
+    visible: ir.Value | None = None  # True for at least one key of each query
+    sink: ir.Value | None = None  # float32; the score of one more key, whose value is 0
+
+
+def scale_of(e: Emitter, size: int) -> float:
+    return float(e.attribute("scale") or 1 / math.sqrt(size))
+
+
+def by_heads(e: Emitter, x: ir.Value, count: int, size: int) -> ir.Value:
+    """From [batch, sequence, heads * size]."""
+    return e.transpose(e.reshape(x, 0, 0, count, size), 0, 2, 1, 3)
+
+
+def joined_heads(e: Emitter, x: ir.Value, width: int) -> ir.Value:
+    return e.reshape(e.transpose(x, 0, 2, 1, 3), 0, 0, width)
+
+
+def up_to(e: Emitter, keys: ir.Value, last: ir.Value) -> ir.Value:
+    """True for the key positions that do not lie behind `last`."""
+    return e.make("Not", e.make("Greater", keys, last))
+
+
+def attended(
+    e: Emitter, qkv: tuple[ir.Value, ir.Value, ir.Value], heads: Heads, scoring: Scoring, dtype: int
+) -> ir.Value:
+    """[batch, sequence, heads * size], in the operands' type."""
+    y = None
+    fits = heads.size == heads.value_size and heads.size in _FUSED_SIZES and scoring.scale > 0
+    if (dtype == _HALF or e.halving) and fits and not scoring.softcap and scoring.sink is None:
+        y = _in_one_layer(e, qkv, heads, scoring)
+    if y is None:
+        y = _by_products(e, qkv, heads, scoring)
+    return joined_heads(e, e.cast(y, dtype), heads.queries * heads.value_size)
+
+
+def _by_products(e: Emitter, qkv: tuple[ir.Value, ...], heads: Heads, scoring: Scoring) -> ir.Value:
+    """In float32. The queries that share a key head are stacked, so no key is repeated."""
+    q, k, v = (e.cast(part, _FLOAT) for part in qkv)
+    rows, share = e.size(q, 2), heads.queries // heads.keys
+
+    def product(left: ir.Value, right: ir.Value) -> ir.Value:
+        if share == 1:
+            return e.make("MatMul", left, right)
+        stacked = e.reshape(left, 0, heads.keys, e.make("Mul", rows, e.const(share)), 0)
+        return e.reshape(e.make("MatMul", stacked, right), 0, heads.queries, rows, 0)
+
+    scores = e.make("Mul", product(q, e.transpose(k, 0, 1, 3, 2)), _real(e, scoring.scale))
+    if scoring.softcap > 0:
+        cap = _real(e, scoring.softcap)
+        scores = e.make("Mul", e.make("Tanh", e.make("Div", scores, cap)), cap)
+    scores = e.add(scores, scoring.bias)
+    if scoring.visible is not None:
+        scores = e.make("Where", scoring.visible, scores, _real(e, _LOWEST))
+    if scoring.sink is None:
+        return product(e.make("Softmax", scores, axis=3), v)
+    column = e.make("Expand", scoring.sink, e.vector(e.size(q, 0), heads.queries, rows, 1))
+    weights = e.make("Softmax", e.make("Concat", column, scores, axis=3), axis=3)
+    return product(e.slice(weights, 3, 1, END), v)
+
+
+def _in_one_layer(
+    e: Emitter, qkv: tuple[ir.Value, ...], heads: Heads, scoring: Scoring
+) -> ir.Value | None:
+    mask, is_additive = scoring.visible, scoring.bias is not None
+    if scoring.bias is not None:
+        bias = e.settled(e.make("Max", scoring.bias, _real(e, _LOWEST_HALF)))
+        bias = bias if mask is None else e.make("Where", mask, bias, _real(e, -math.inf))
+        mask = e.cast(bias, _HALF)
+    if mask is not None:  # TensorRT broadcasts a mask only over the batch and the heads
+        mask = e.make("Expand", mask, e.vector(e.size(qkv[0], 2), e.size(qkv[1], 2)))
+
+    def meaning(e: Emitter, *parts: ir.Value) -> ir.Value:
+        own = Scoring(scoring.scale)
+        if parts[3:] and is_additive:
+            own = own._replace(bias=e.cast(parts[3], _FLOAT))
+        elif parts[3:]:
+            own = own._replace(visible=parts[3])
+        return e.cast(_by_products(e, parts[:3], heads, own), _HALF)
+
+    inputs = [*(e.cast(part, _HALF) for part in qkv), *([] if mask is None else [mask])]
+    return fused(e, "Attention", inputs, meaning, scale=scoring.scale)
+
+
+def _real(e: Emitter, number: float) -> ir.Value:
+    return e.const(number, np.float32)
+
+
+def rotated(
+    e: Emitter,
+    x: ir.Value,
+    tables: tuple[ir.Value, ir.Value],
+    positions: ir.Value,
+    interleaved: bool,
+) -> ir.Value:
+    """`tables` are the model's cosines and sines, and `positions` is [batch, sequence]."""
+    (half,) = e.static(tables[0], np.s_[1:])
+
+    def meaning(e: Emitter, x: ir.Value, cos: ir.Value, sin: ir.Value, at: ir.Value) -> ir.Value:
+        cos, sin = (e.unsqueeze(e.make("Gather", table, at), 1) for table in (cos, sin))
+        spans = (
+            ((0, 2 * half, 2), (1, 2 * half, 2)) if interleaved else ((0, half), (half, 2 * half))
+        )
+        a, b = (e.slice(x, 3, *span) for span in spans)
+        real = e.make("Sub", e.make("Mul", a, cos), e.make("Mul", b, sin))
+        imaginary = e.make("Add", e.make("Mul", a, sin), e.make("Mul", b, cos))
+        y = e.make("Concat", real, imaginary, axis=3)
+        if interleaved:
+            y = e.make("Gather", y, e.const(np.arange(2 * half).reshape(2, -1).T.ravel()), axis=3)
+        return e.make("Concat", y, e.slice(x, 3, 2 * half, END), axis=3)
+
+    inputs = x, *tables, positions
+    attributes = {"interleaved": int(interleaved), "rotary_embedding_dim": 2 * half}
+    return fused(e, "RotaryEmbedding", inputs, meaning, **attributes) or meaning(e, *inputs)

@@ -1,0 +1,200 @@
+"""The attention and rotary embedding that ONNX Runtime GenAI writes."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from partitioner.engines.request import Inexact
+from partitioner.graph.nodes import FUSED
+from partitioner.ops.attending import (
+    Heads,
+    Scoring,
+    attended,
+    by_heads,
+    joined_heads,
+    rotated,
+    scale_of,
+    up_to,
+)
+from partitioner.ops.emit import Emitter, NewValues, require
+from partitioner.ops.families.attention import attention_work
+from partitioner.ops.operands import same_shape
+from partitioner.ops.spec import MICROSOFT, Half, OpSpec, supported
+
+_INT64 = DataType.INT64
+_GROUP_QUERY = """do_rotary kv_num_heads local_window_size num_heads rotary_interleaved scale
+    smooth_softmax softcap qk_norm_epsilon q_norm_epsilon k_norm_epsilon"""
+
+
+def _group_query(e: Emitter) -> NewValues:
+    """Each sequence of the batch has its own length, and its new tokens follow its cached ones.
+
+    The cache grows to the total length, unless it is longer already: then its capacity is fixed.
+    A call that has nothing cached is a first prompt, and may be padded on the right.
+    """
+    e.covers(_GROUP_QUERY, inputs=12, unread=(3,))
+    e.needs_opset(12)
+    dtype = DataType.from_numpy(e.float_type())
+    require(e.dtype(e.optional(3)) in (0, dtype), "the rule does not cover a quantised cache")
+    heads, (q, k, v) = _projections(e)
+    batch, count = e.size(q, 0), e.size(q, 2)
+    total = e.reshape(e.cast(e.input(6), _INT64))
+    lengths = e.make("Add", e.reshape(e.cast(e.input(5), _INT64), batch, 1), e.const(1))
+    cached = e.make(
+        "Where", e.make("Equal", total, count), e.const(0), e.make("Sub", lengths, count)
+    )
+    places = e.make("Add", cached, e.positions(count))  # [batch, sequence]
+    if e.attribute("do_rotary") == 1:
+        at = _rotary_positions(e, places, e.make("Equal", total, count))
+        tables, interleaved = (e.input(7), e.input(8)), e.attribute("rotary_interleaved") == 1
+        q, k = (rotated(e, part, tables, at, interleaved) for part in (q, k))
+
+    capacity = total
+    if (past := e.optional(3)) is not None:
+        capacity = e.make("Max", total, e.size(past, 2))
+    slots = e.positions(capacity)
+    keys = _updated(e, e.optional(3), k, heads, cached, slots)
+    values = _updated(e, e.optional(4), v, heads, cached, slots)
+    visible, sees_any = _visible(e, places, lengths, slots)
+    scoring = Scoring(
+        scale_of(e, heads.size),
+        e.attribute("softcap", 0.0),
+        _bias(e, capacity),
+        visible,
+        _sink(e),
+    )
+    y = attended(e, (q, keys, values), heads, scoring, dtype)
+    return [y if sees_any is None else e.make("Where", sees_any, y, e.number(0)), keys, values]
+
+
+def _projections(e: Emitter) -> tuple[Heads, list[ir.Value]]:
+    queries, shared = e.attribute("num_heads"), e.attribute("kv_num_heads")
+    counts, is_packed = [queries, shared, shared], e.optional(1) is None
+    width, past = e.dims(e.input(0))[-1], e.optional(3)
+    if width is None and past is not None:
+        (size,) = e.static(past, np.s_[3:])
+    else:
+        size = e.static(e.input(0), np.s_[2:])[0] // (sum(counts) if is_packed else queries)
+    require(size and not queries % shared, "its heads do not divide")
+    if is_packed:
+        packed, starts = (
+            by_heads(e, e.input(0), sum(counts), size),
+            np.cumsum([0, *counts]).tolist(),
+        )
+        parts = [e.slice(packed, 1, *starts[index : index + 2]) for index in range(3)]
+    else:
+        parts = [by_heads(e, e.input(index), counts[index], size) for index in range(3)]
+    return Heads(queries, shared, size, size), parts
+
+
+def _rotary_positions(e: Emitter, places: ir.Value, is_first: ir.Value) -> ir.Value:
+    """In a first prompt, ONNX Runtime reads only the first of the given positions."""
+    if (given := e.optional(9)) is None:
+        return places
+    start = e.make("Gather", e.reshape(given, -1), e.const(0))
+    return e.make("Where", is_first, e.make("Add", places, start), given)
+
+
+def _updated(
+    e: Emitter,
+    past: ir.Value | None,
+    new: ir.Value,
+    heads: Heads,
+    cached: ir.Value,
+    slots: ir.Value,
+) -> ir.Value:
+    """The cached rows, then the new ones, then zeros."""
+    batch, count, capacity = e.size(new, 0), e.size(new, 2), e.size(slots, 0)
+    offset = e.make("Sub", slots, cached)  # [batch, capacity]
+    is_old = e.make("Less", offset, e.const(0))
+    is_new = e.make("And", e.make("Not", is_old), e.make("Less", offset, count))
+    first_rows = e.unsqueeze(e.make("Mul", e.positions(batch), count), 1)
+    index = e.make("Add", e.make("Where", is_new, offset, e.const(0)), first_rows)
+    rows = e.reshape(e.transpose(new, 0, 2, 1, 3), -1, heads.keys, heads.size)
+    placed = e.transpose(e.make("Gather", rows, index), 0, 2, 1, 3)
+    y = e.make("Where", e.unsqueeze(is_new, 1, 3), placed, e.number(0))
+    if past is None:
+        return y
+    room = e.vector(batch, heads.keys, e.make("Sub", capacity, e.size(past, 2)), heads.size)
+    padded = e.make("Concat", past, e.make("Expand", e.number(0), room), axis=2)
+    return e.make("Where", e.unsqueeze(is_old, 1, 3), padded, y)
+
+
+def _visible(
+    e: Emitter, places: ir.Value, lengths: ir.Value, slots: ir.Value
+) -> tuple[ir.Value, ir.Value | None]:
+    """The keys that each query sees, and, under a window, whether it sees any.
+
+    The window of a token of padding can lie wholly behind the real ones.
+    """
+    last = e.make("Sub", lengths, e.const(1))
+    visible = up_to(e, slots, e.unsqueeze(e.make("Min", places, last), 1, 3))
+    if (window := e.attribute("local_window_size", -1)) < 0:
+        return visible, None
+    require(window, "its window is empty")
+    first = e.make("Sub", places, e.const(window - 1))
+    within = up_to(e, e.unsqueeze(e.make("Min", first, last), 1, 3), slots)
+    return e.make("And", visible, within), e.unsqueeze(up_to(e, first, last), 2)
+
+
+def _bias(e: Emitter, capacity: ir.Value) -> ir.Value | None:
+    """It reaches only to the total length."""
+    if (bias := e.optional(10)) is None:
+        return None
+    room = e.make("Sub", capacity, e.size(bias, 3))
+    return e.make("Pad", e.cast(bias, DataType.FLOAT), e.vector(*[0] * 7, room))
+
+
+def _sink(e: Emitter) -> ir.Value | None:
+    if (sink := e.optional(11)) is not None:
+        return e.reshape(e.cast(sink, DataType.FLOAT), 1, -1, 1, 1)
+    return e.const(0, np.float32) if e.attribute("smooth_softmax") == 1 else None
+
+
+def _rotary(e: Emitter) -> NewValues:
+    e.covers("interleaved num_heads rotary_embedding_dim scale", inputs=4)
+    x, given, tables = e.input(0), e.input(1), (e.input(2), e.input(3))
+    (half,), is_flat = e.static(tables[0], np.s_[1:]), e.rank(x) == 3
+    e.float_type()
+    if turned := e.attribute("rotary_embedding_dim"):
+        require(turned == 2 * half, "its tables are wider than its rotary_embedding_dim")
+    if is_flat:
+        (width,) = e.static(x, np.s_[2:])
+        size = width // e.attribute("num_heads") if turned else 2 * half
+        x = by_heads(e, x, width // size, size)
+    if e.rank(given) < 2:  # where every sequence starts
+        given = e.make("Add", e.positions(e.size(x, 2)), e.reshape(given))
+    at = e.make("Expand", given, e.vector(e.size(x, 0), e.size(x, 2)))
+    y = rotated(e, x, tables, at, e.attribute("interleaved") == 1)
+    return [joined_heads(e, y, width) if is_flat else y]
+
+
+OPS = [
+    OpSpec(
+        "GroupQueryAttention",
+        MICROSOFT,
+        ignored={
+            "causal": 1,
+            "k_quant_type": "NONE",
+            "kv_cache_bit_width": 0,
+            "qk_output": 0,
+            "sliding_window_cache": 0,
+            "v_quant_type": "NONE",
+        },
+        lowering=_group_query,
+        work=attention_work,
+        inexact=Inexact.SUMS,
+        sweep="group_query",
+    ),
+    OpSpec(
+        "RotaryEmbedding",
+        MICROSOFT,
+        ignored={"is_packed_batching": 0},
+        lowering=_rotary,
+        inexact=Inexact.SUMS,
+        sweep="contrib_rotary",
+    ),
+    supported("RotaryEmbedding", FUSED, shape=same_shape, half=Half.SAFE),
+]

@@ -1,0 +1,103 @@
+"""Fourier transforms of a fixed length, as products with a constant matrix."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from partitioner.engines.request import Inexact
+from partitioner.graph.symbolic import floor_divide
+from partitioner.ops import rewrites
+from partitioner.ops.emit import Emitter, NewValues, require
+from partitioner.ops.operands import Shapes, SizeOperands
+from partitioner.ops.spec import OpSpec, supported
+
+_LONGEST = 4096  # the matrix grows with the square
+
+
+def _stft_shape(x: SizeOperands) -> Shapes:
+    batch, samples, *_ = x.shape()
+    length = x.sizes(3)[0] if x.given(3) else x.shape(2)[0]
+    bins = floor_divide(length, 2) + 1 if x.attribute("onesided", 1) else length
+    return [[batch, floor_divide(samples - length, x.sizes(1)[0]) + 1, bins, 2]]
+
+
+def _matrix(length: int, points: int, parts: int, *, inverse: bool, onesided: bool) -> np.ndarray:
+    """[points, parts, bins, parts of the result]. The points past the length count for nothing."""
+    require(0 < length <= _LONGEST, f"the rule covers lengths up to {_LONGEST}")
+    half, is_real = length // 2 + 1, inverse and onesided
+    rows, bins = np.arange(points), np.arange(half if onesided and not inverse else length)
+    turns = np.exp((2j if inverse else -2j) * np.pi / length * (np.outer(rows, bins) % length))
+    weights = (rows < (half if is_real else length)) / (length if inverse else 1)
+    if is_real:  # each point stands for its mirror image too, unless it is its own
+        weights = weights * np.where(2 * rows % length, 2, 1)
+    turns = np.stack([turns, 1j * turns][:parts], 1) * weights[:, None, None]
+    return np.stack([turns.real] if is_real else [turns.real, turns.imag], -1)
+
+
+def _transformed(e: Emitter, x: ir.Value, rank: int, matrix: np.ndarray) -> ir.Value:
+    """The last two axes are the points and their parts."""
+    points, parts, bins, new_parts = matrix.shape
+    flat = e.cast(e.reshape(x, *[0] * (rank - 2), points * parts), ir.DataType.FLOAT)
+    y = e.make("MatMul", flat, e.const(matrix.reshape(points * parts, -1), np.float32))
+    return e.cast(e.reshape(y, *[0] * (rank - 2), bins, new_parts), e.dtype(e.input(0)))
+
+
+def _dft(e: Emitter) -> NewValues:
+    e.covers("axis inverse onesided")
+    e.float_type()
+    x, rank, given = e.input(0), e.rank(e.input(0)), e.optional(2)
+    axis = e.attribute("axis", -2 if e.opset >= 20 else 1) if given is None else e.numbers(given)[0]
+    axis %= rank
+    require(axis < rank - 1, "its axis is that of the real and imaginary parts")
+    inverse, onesided = bool(e.attribute("inverse")), bool(e.attribute("onesided"))
+    order = [*(own for own in range(rank - 1) if own != axis), axis, rank - 1]
+    moved, points, parts = e.transpose(x, *order), e.dims(x)[axis], e.dims(x)[-1]
+    if parts is None:
+        require(onesided, f"the last axis of {x.name!r} is not fixed")
+        parts = 2 if inverse else 1
+    if e.optional(1) is None:
+        (points,) = e.static(x, np.s_[axis : axis + 1])
+        length = 2 * (points - 1) if inverse and onesided else points
+    else:
+        (length,) = e.numbers(e.input(1))
+    if points is None:
+        points = length // 2 + 1 if inverse and onesided else length
+        moved = e.make("Pad", moved, e.const([0] * (2 * rank - 2) + [points, 0]))
+        moved = e.slice(moved, -2, 0, points)
+    require(points <= _LONGEST, f"the rule covers lengths up to {_LONGEST}")
+    matrix = _matrix(length, points, parts, inverse=inverse, onesided=onesided)
+    return [e.transpose(_transformed(e, moved, rank, matrix), *np.argsort(order).tolist())]
+
+
+def _stft_by_frames(e: Emitter) -> NewValues:
+    """TensorRT's own takes only a real signal, and a constant window and step."""
+    e.covers("onesided")
+    e.float_type()
+    x, window, step = e.input(0), e.optional(2), e.reshape(e.cast(e.input(1), ir.DataType.INT64))
+    x, parts = (x, e.static(x, np.s_[2:])[0]) if e.rank(x) == 3 else (e.unsqueeze(x, 2), 1)
+    (length,) = e.numbers(e.input(3)) if window is None else e.static(window, np.s_[:])
+    room = e.make("Sub", e.size(x, 1), e.const(length - 1))
+    starts = e.unsqueeze(e.make("Range", e.const(0), room, step), 1)
+    frames = e.make("Gather", x, e.make("Add", starts, e.const(np.arange(length))), axis=1)
+    if window is not None:
+        frames = e.make("Mul", frames, e.unsqueeze(window, 1))
+    matrix = _matrix(
+        length, length, parts, inverse=False, onesided=bool(e.attribute("onesided", 1))
+    )
+    return [_transformed(e, frames, 4, matrix)]
+
+
+OPS = [
+    OpSpec("DFT", mends=[rewrites.erratic_nan], lowering=_dft, inexact=Inexact.SUMS, sweep="dft"),
+    supported(
+        "STFT",
+        attributes="onesided",
+        mends=[rewrites.erratic_nan],
+        respelling=_stft_by_frames,
+        shape=_stft_shape,
+        sized_by=(1, 3),
+        inexact=Inexact.SUMS | Inexact.TF32,
+        sweep="stft",
+    ),
+]

@@ -1,0 +1,168 @@
+"""The QOperator form: operators that read and write quantised values.
+
+Each is its float operator between a dequantising and a quantising step. Products are summed as
+whole numbers and scaled once, as ONNX Runtime does, so that they round to the same steps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import onnx_ir as ir
+
+from partitioner.ops.emit import Emitter, NewValues, require
+from partitioner.ops.families.convolutions import CONV, conv_shape, conv_work
+from partitioner.ops.families.pools import pool_work
+from partitioner.ops.families.products import matmul_shape, matmul_work
+from partitioner.ops.quantisation import Grid, as_float32, dequantised, quantised, real, spread
+from partitioner.ops.spec import MICROSOFT, OpSpec, trust_fully
+from partitioner.ops.windows import trust_windows
+
+
+def _operand(e: Emitter, index: int) -> ir.Value:
+    """Its scale and zero point follow it."""
+    return dequantised(e, e.input(index), Grid(e.input(index + 1), e.optional(index + 2)))
+
+
+def _whole(e: Emitter, index: int, axis: int = -1, rank: int | None = None) -> ir.Value:
+    return dequantised(e, e.input(index), Grid(None, e.optional(index + 2), axis, rank))
+
+
+def _scale(e: Emitter, index: int, axis: int = -1) -> ir.Value:
+    return spread(e, e.input(index), Grid(None, None, axis))
+
+
+def _result(e: Emitter, y: ir.Value, index: int, *, zero_first: bool = False) -> NewValues:
+    """`index` is that of the result's scale."""
+    grid = Grid(e.input(index), e.optional(index + 1))
+    return [quantised(e, y, grid, e.dtype(e.node.outputs[0]), zero_first=zero_first)]
+
+
+def _rescaled(e: Emitter, y: ir.Value, scale: ir.Value, index: int) -> NewValues:
+    """For whole numbers, of which each stands for `scale`."""
+    y = e.make("Mul", y, e.make("Div", scale, _scale(e, index)))
+    return [quantised(e, y, Grid(None, e.optional(index + 1)), e.dtype(e.node.outputs[0]))]
+
+
+def _in_own_layout(e: Emitter, x: ir.Value, step: Callable[[ir.Value], ir.Value]) -> ir.Value:
+    """`step` takes and gives its channels first."""
+    if not e.attribute("channels_last"):
+        return step(x)
+    last = e.rank(e.input(0)) - 1
+    return e.transpose(step(e.transpose(x, 0, last, *range(1, last))), 0, *range(2, last + 1), 1)
+
+
+def _standard_attributes(e: Emitter) -> dict[str, ir.Attr]:
+    return {name: own for name, own in e.node.attributes.items() if name != "channels_last"}
+
+
+def _conv(e: Emitter) -> NewValues:
+    e.covers(f"{CONV} channels_last", inputs=9)
+    rank, bias = e.rank(e.input(3)), e.optional(8)
+    weights = [_whole(e, 3, 0, rank), *([] if bias is None else [as_float32(e, bias)])]
+    attributes = _standard_attributes(e)
+    y = _in_own_layout(e, _whole(e, 0), lambda x: e.make("Conv", x, *weights, **attributes))
+    axis = -1 if e.attribute("channels_last") else 1 - rank
+    return _rescaled(e, y, e.make("Mul", _scale(e, 1), _scale(e, 4, axis)), 6)
+
+
+def _matmul(e: Emitter) -> NewValues:
+    e.covers(inputs=8)
+    y = e.make("MatMul", _whole(e, 0, -2), _whole(e, 3))
+    return _rescaled(e, y, e.make("Mul", _scale(e, 1, -2), _scale(e, 4)), 6)
+
+
+def _gemm(e: Emitter) -> NewValues:
+    e.covers("alpha transA transB", inputs=9)
+    left, right = _whole(e, 0), _whole(e, 3, -2 if e.attribute("transB") else -1)
+    left = e.transpose(left, 1, 0) if e.attribute("transA") else left
+    right = e.transpose(right, 1, 0) if e.attribute("transB") else right
+    bias = e.optional(6)
+    y = e.add(e.make("MatMul", left, right), bias and as_float32(e, bias))
+    scale = e.make("Mul", real(e, e.attribute("alpha", 1.0)), _scale(e, 1))
+    scale = e.make("Mul", scale, _scale(e, 4))
+    return [e.make("Mul", y, scale)] if e.optional(7) is None else _rescaled(e, y, scale, 7)
+
+
+def _binary(e: Emitter) -> NewValues:
+    e.covers(inputs=8)
+    y = e.make(e.node.op_type.removeprefix("QLinear"), _operand(e, 0), _operand(e, 3))
+    return _result(e, y, 6, zero_first=True)
+
+
+def _activation(e: Emitter) -> NewValues:
+    e.covers("alpha", inputs=5)
+    op = e.node.op_type.removeprefix("QLinear")
+    return _result(e, e.make(op, _operand(e, 0), **e.node.attributes), 3)
+
+
+def _softmax(e: Emitter) -> NewValues:
+    """ONNX Runtime multiplies by the whole part of the scale's reciprocal."""
+    e.covers("axis opset", inputs=5)
+    x, rank = _operand(e, 0), e.rank(e.input(0))
+    axis = e.attribute("axis", -1) % rank
+    axes = [axis] if e.attribute("opset") >= 13 else list(range(axis, rank))
+    powers = e.make("Exp", e.make("Sub", x, e.settled(e.reduce("ReduceMax", x, axes))))
+    steps = e.make("Floor", e.make("Reciprocal", _scale(e, 3)))
+    y = e.make("Div", e.make("Mul", powers, steps), e.reduce("ReduceSum", powers, axes))
+    return [quantised(e, y, Grid(None, e.optional(4)), e.dtype(e.node.outputs[0]))]
+
+
+def _global_pool(e: Emitter) -> NewValues:
+    e.covers("channels_last", inputs=5)
+    y = _in_own_layout(e, _whole(e, 0), partial(e.make, "GlobalAveragePool"))
+    return _rescaled(e, y, _scale(e, 1), 3)
+
+
+def _pool(e: Emitter) -> NewValues:
+    e.covers("auto_pad ceil_mode channels_last count_include_pad kernel_shape pads strides", 5)
+    overhangs = e.attribute("ceil_mode") and e.attribute("count_include_pad")
+    require(not overhangs, "the rule does not cover ceil_mode=1 with count_include_pad=1")
+    strides = zip(e.attribute("strides", ()), e.attribute("kernel_shape"), strict=False)
+    skips = any(stride > size for stride, size in strides)
+    require(not (skips and "SAME" in e.attribute("auto_pad", "")), "its padding can be negative")
+    step = partial(e.make, "AveragePool", **_standard_attributes(e))
+    return _result(e, _in_own_layout(e, _operand(e, 0), step), 3, zero_first=True)
+
+
+def _concat(e: Emitter) -> NewValues:
+    e.covers("axis")
+    parts = [_operand(e, index) for index in range(2, len(e.node.inputs), 3)]
+    return _result(e, e.make("Concat", *parts, axis=e.attribute("axis")), 0)
+
+
+def _where(e: Emitter) -> NewValues:
+    e.covers(inputs=9)
+    return _result(e, e.make("Where", e.input(0), _operand(e, 1), _operand(e, 4)), 7)
+
+
+_contrib = partial(OpSpec, domain=MICROSOFT, sweep="qlinear")
+_convolution = partial(
+    OpSpec,
+    "QLinearConv",
+    lowering=_conv,
+    work=partial(conv_work, weights=3),
+    sweep="integer_convolution",
+)
+
+OPS = [
+    _convolution(trust=trust_windows, shape=partial(conv_shape, weights=3)),
+    _convolution(domain=MICROSOFT),
+    OpSpec(
+        "QLinearMatMul",
+        lowering=_matmul,
+        trust=trust_fully,
+        shape=partial(matmul_shape, right=3),
+        work=matmul_work,
+        sweep="integer_matmul",
+    ),
+    _contrib("QGemm", lowering=_gemm, work=matmul_work, sweep="integer_gemm"),
+    _contrib("QLinearAdd QLinearMul", lowering=_binary),
+    _contrib("QLinearLeakyRelu QLinearSigmoid", lowering=_activation),
+    _contrib("QLinearSoftmax", lowering=_softmax),
+    _contrib("QLinearGlobalAveragePool", lowering=_global_pool),
+    _contrib("QLinearAveragePool", lowering=_pool, work=pool_work),
+    _contrib("QLinearConcat", lowering=_concat),
+    _contrib("QLinearWhere", lowering=_where),
+]

@@ -1,0 +1,97 @@
+"""Operators that place elements by their indices."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+from onnx_ir import DataType
+
+from partitioner.ops import work
+from partitioner.ops.emit import FLOATS, Declined, Emitter, NewValues
+from partitioner.ops.kernel_fit import fits_kernel
+from partitioner.ops.masking import masked_assignment
+from partitioner.ops.operands import Operands, same_shape
+from partitioner.ops.spec import supported
+
+_LARGEST_ONE_HOT = 2**22  # elements; past this the product costs more than the copies that it saves
+_KERNEL_TYPES = (DataType.FLOAT, DataType.INT32, DataType.INT64)
+
+
+def _scatter_nd(e: Emitter) -> NewValues | None:
+    if e.attribute("reduction", "none") == "none":
+        return masked_assignment(e)
+    return _for_the_kernel(e) if e.around.options.kernels else _by_one_hot(e)
+
+
+def _scatter_elements(e: Emitter) -> NewValues | None:
+    if e.attribute("reduction", "none") == "none":
+        return None
+    if not e.around.options.kernels:
+        raise Declined("only our kernel covers a reduction; add --kernels")
+    return _for_the_kernel(e)
+
+
+def _for_the_kernel(e: Emitter) -> NewValues | None:
+    """A kernel reads three distinct tensors on the GPU, so a node writes any that is constant."""
+    given = [e.input(index) for index in range(3)]
+    inputs = [
+        e.settled(e.make("Identity", v)) if v.const_value is not None or v in given[:index] else v
+        for index, v in enumerate(given)
+    ]
+    return [e.settled(e.amended(inputs)[0])] if e.nodes else None
+
+
+def _by_one_hot(e: Emitter) -> NewValues:
+    """The sums become a product with a matrix of zeros and ones."""
+    data, indices, updates = (e.input(index) for index in range(3))
+    sizes, listed = e.kind(data).static, e.kind(indices).static
+    if (
+        sizes is None
+        or not listed
+        or e.attribute("reduction") != "add"
+        or e.dtype(data) not in FLOATS
+    ):
+        raise Declined("only our kernel covers this form; add --kernels")
+    indexed, count = np.array(sizes[: listed[-1]], np.int64), math.prod(listed[:-1])
+    if (
+        not 0 < indexed.prod() * count <= _LARGEST_ONE_HOT
+        or e.node.outputs[0].name in e.around.tested
+    ):
+        raise Declined("only our kernel covers this form; add --kernels")
+    strides = [int(indexed[axis + 1 :].prod()) for axis in range(len(indexed))]
+    positive = e.make("Mod", e.reshape(indices, count, len(indexed)), e.const(indexed))
+    rows = e.reduce("ReduceSum", e.make("Mul", positive, e.const(strides)), [1], keepdims=0)
+    hits = e.make("Equal", e.const(np.arange(indexed.prod())[:, None]), rows)
+    sums = e.make("MatMul", e.cast(hits, e.dtype(data)), e.reshape(updates, count, -1))
+    return [e.make("Add", data, e.make("Reshape", sums, e.make("Shape", data)))]
+
+
+def _kernel(x: Operands) -> dict[str, Any] | None:
+    reduction, takes = x.attribute("reduction", "none"), x.fact(0).kind.dtype in _KERNEL_TYPES
+    if reduction == "none" or not (takes and fits_kernel(x, 3) and 1 <= len(x.typical()) <= 8):
+        return None
+    return {"reduction": reduction, "axis": x.attribute("axis", 0)}
+
+
+def _scatter_work(x: Operands) -> work.Work:
+    return work.computes(x, max(x.result().elements, math.prod(x.typical(2))))
+
+
+_scatter = partial(supported, shape=same_shape, work=_scatter_work, sweep="elements")
+
+OPS = [
+    _scatter("Scatter", attributes="axis"),
+    _scatter(
+        "ScatterElements", attributes="axis reduction", lowering=_scatter_elements, kernel=_kernel
+    ),
+    _scatter(
+        "ScatterND",
+        attributes="reduction",
+        lowering=_scatter_nd,
+        kernel=_kernel,
+        sweep="scatter_nd",
+    ),
+]

@@ -1,0 +1,110 @@
+"""Sequences whose items are known ahead. Exporters write `cat`, `chunk` and `unbind` so."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from partitioner.graph.nodes import attribute, constant, operand, producer
+from partitioner.ops.emit import Declined, Emitter, NewValues, require
+from partitioner.ops.spec import OpSpec
+
+Item = Callable[[], ir.Value]  # writes the nodes that give it, if any are needed
+
+_MOST_ITEMS = 1024
+
+
+def _items(e: Emitter, sequence: ir.Value | None) -> list[Item]:
+    edits = []
+    while (edit := producer(sequence, "SequenceInsert", "SequenceErase", "Identity")) is not None:
+        edits.append(edit)
+        sequence = edit.inputs[0]
+    start = producer(sequence, "SequenceConstruct", "SequenceEmpty", "SplitToSequence")
+    if start is None:
+        raise Declined("the length of its sequence is not known ahead")
+    if start.op_type == "SplitToSequence":
+        items = [partial(_part, e, start, index) for index in range(_part_count(e, start))]
+    else:
+        items = [partial(e.make, "Identity", value) for value in start.inputs]
+    for edit in reversed(edits):
+        if edit.op_type == "SequenceInsert":
+            place = _place(e, operand(edit, 2), len(items), len(items))
+            items.insert(place, partial(e.make, "Identity", edit.inputs[1]))
+        elif edit.op_type == "SequenceErase":
+            del items[_place(e, operand(edit, 1), len(items), len(items) - 1)]
+    return list(items)
+
+
+def _place(e: Emitter, position: ir.Value | None, length: int, last: int) -> int:
+    place = last if position is None else int(e.numbers(position)[0])
+    require(-length <= place <= last and last >= 0, "a position lies outside its sequence")
+    return place + length if place < 0 else place
+
+
+def _part_count(e: Emitter, split: ir.Node) -> int:
+    x, sizes, axis = split.inputs[0], operand(split, 1), attribute(split, "axis", 0)
+    assert x is not None
+    if sizes is not None and e.rank(sizes):
+        (count,) = e.static(sizes, np.s_[:])
+    else:
+        axis %= e.rank(x)
+        each = 1 if sizes is None else max(e.numbers(sizes)[0], 1)
+        count = -(-e.static(x, np.s_[axis : axis + 1])[0] // each)
+    require(count <= _MOST_ITEMS, f"its sequence has more than {_MOST_ITEMS} items")
+    return count
+
+
+def _part(e: Emitter, split: ir.Node, index: int) -> ir.Value:
+    x, sizes, axis = split.inputs[0], operand(split, 1), attribute(split, "axis", 0)
+    assert x is not None
+    if sizes is not None and not attribute(split, "keepdims", 1) and not e.rank(sizes):
+        require(e.numbers(sizes) == [1], "ONNX Runtime obeys keepdims=0 beside a size of split")
+        sizes = None
+    if sizes is None:
+        position = e.const([index] if attribute(split, "keepdims", 1) else index)
+        return e.make("Gather", x, position, axis=axis)
+    if (known := constant(sizes)) is not None and known.ndim:
+        ends = [0, *itertools.accumulate(known.tolist())]
+        return e.slice(x, axis, ends[index], ends[index + 1])
+    wide = e.cast(sizes, ir.DataType.INT64)
+    if not e.rank(sizes):
+        start = e.make("Mul", wide, e.const(index))
+        return e.slice(x, axis, start, e.add(start, wide))
+    start = e.const(0)
+    for before in range(index):
+        start = e.add(start, e.make("Gather", wide, e.const(before)))
+    return e.slice(x, axis, start, e.add(start, e.make("Gather", wide, e.const(index))))
+
+
+def _at(e: Emitter) -> NewValues:
+    """A part that counts from the front needs no count of the parts."""
+    index, split = int(e.numbers(e.input(1))[0]), producer(e.input(0), "SplitToSequence")
+    sizes = split and operand(split, 1)
+    if split and sizes and not e.rank(sizes) and index >= 0:
+        return [_part(e, split, index)]
+    items = _items(e, e.input(0))
+    return [items[_place(e, e.input(1), len(items), len(items) - 1)]()]
+
+
+def _concat(e: Emitter) -> NewValues:
+    e.covers("axis new_axis")
+    axis, parts = e.attribute("axis"), [item() for item in _items(e, e.input(0))]
+    require(parts, "its sequence is empty")
+    if e.attribute("new_axis"):
+        parts = [e.unsqueeze(part, axis) for part in parts]
+    return [e.make("Concat", *parts, axis=axis)]
+
+
+def _length(e: Emitter) -> NewValues:
+    return [e.make("Identity", e.const(len(_items(e, e.input(0)))))]
+
+
+OPS = [
+    OpSpec("SequenceAt", lowering=_at, sweep="sequence"),
+    OpSpec("ConcatFromSequence", lowering=_concat, sweep="sequence"),
+    OpSpec("SequenceLength", lowering=_length, sweep="sequence"),
+]

@@ -1,0 +1,70 @@
+"""Asks for one of TensorRT's fused layers in a model whose opset lacks the operator.
+
+The node has the operator's name, in a domain of our own. TensorRT's parser goes by the name alone.
+ONNX Runtime runs a local function, which spells the same in the model's opset. So the build's check
+compares the layer with that spelling.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from partitioner.graph.extract import write_attributes
+from partitioner.graph.nodes import FUSED, name_of
+from partitioner.graph.weights import write_inline
+from partitioner.ops.emit import Emitter
+
+_RESPELT_AS = "partitioner.respelt_as"
+
+
+def fused(
+    e: Emitter,
+    op: str,
+    inputs: Sequence[ir.Value],
+    meaning: Callable[..., ir.Value],
+    **attributes: Any,
+) -> ir.Value | None:
+    """None if TensorRT has failed on this layer. `meaning` takes an emitter, and the inputs."""
+    if f"{e.node.name}/{op}" in e.around.respelt:
+        return None
+    inner, parameters = e.inner(), [ir.Value() for _ in inputs]
+    function = _function(inner, parameters, meaning(inner, *parameters))
+    function.name = op
+    function.attribute.extend(sorted(attributes))
+    function.domain = f"{FUSED}.{hashlib.sha256(function.SerializeToString()).hexdigest()[:12]}"
+    e.around.fused[function.domain] = function
+    result = e.make(op, *inputs, **attributes)
+    e.nodes[-1].domain = function.domain
+    e.nodes[-1].metadata_props[_RESPELT_AS] = f"{e.node.name}/{op}"
+    return result
+
+
+def name_to_respell(node: ir.Node) -> str:
+    """Its entry in `Circumstances.respelt`. The like layers of one node share one."""
+    return node.metadata_props.get(_RESPELT_AS, name_of(node))
+
+
+def _function(e: Emitter, inputs: Sequence[ir.Value], result: ir.Value) -> onnx.FunctionProto:
+    """Its names are positional, so that equal layers share one."""
+    names = {value: f"v{index}" for index, value in enumerate(inputs)}
+    function = onnx.FunctionProto(input=names.values())
+    for node in e.nodes:
+        for value in filter(None, node.inputs):
+            if value.const_value is not None and value not in names:
+                names[value] = f"v{len(names)}"
+                held = function.node.add(op_type="Constant", output=[names[value]])
+                tensor = held.attribute.add(name="value", type=onnx.AttributeProto.TENSOR).t
+                write_inline(value.const_value, tensor)
+        step = function.node.add(op_type=node.op_type, domain=node.domain)
+        step.input.extend("" if value is None else names[value] for value in node.inputs)
+        step.output.extend(names.setdefault(value, f"v{len(names)}") for value in node.outputs)
+        write_attributes(node, step)
+    function.output.append(names[result])
+    for domain in sorted({step.domain for step in function.node}):
+        function.opset_import.add(domain=domain, version=e.around.model.opsets.get(domain, 1))
+    return function

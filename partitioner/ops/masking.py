@@ -1,0 +1,152 @@
+"""Recognises `x[mask] = f(y[mask], ...)`, which exporters write with NonZero, as a Where.
+
+`f` then runs on every element, so it must work on each by itself, and must not be able to fail.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from partitioner.graph.extract import attribute_key
+from partitioner.graph.nodes import attribute, constant, producer, small_data
+from partitioner.ops.emit import FLOATS, Emitter, NewValues
+
+_POINTWISE = """Abs Add And Cast Ceil Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater
+    GreaterOrEqual HardSigmoid HardSwish Identity LeakyRelu Less LessOrEqual Log Max Min Mul Neg Not
+    Or Pow Reciprocal Relu Round Sigmoid Sign Sin Softplus Sqrt Sub Tanh Where Xor""".split()
+_DEEPEST = 24  # steps between a selection and its assignment
+
+
+def masked_assignment(e: Emitter) -> NewValues | None:
+    """For a ScatterND. None if it is anything else."""
+    data, mask = e.input(0), _mask_of(e, e.input(1))
+    dims, outer = e.kind(data).dims, None if mask is None else e.kind(mask).dims
+    if mask is None or dims is None or not outer or not _spans(e, mask, data):
+        return None
+    inner = len(dims) - len(outer)
+    if (updates := _Everywhere(e, mask, data, inner).of(e.input(2), _DEEPEST)) is None:
+        return None
+    chosen = e.cast(mask, DataType.BOOL)
+    chosen = e.unsqueeze(chosen, *range(len(outer), len(dims))) if inner else chosen
+    return [e.make("Where", chosen, updates, data)]
+
+
+def _mask_of(e: Emitter, indices: ir.Value | None) -> ir.Value | None:
+    turned = producer(indices, "Transpose")
+    if turned is None or list(attribute(turned, "perm", (1, 0))) != [1, 0]:
+        return None
+    found = producer(turned.inputs[0], "NonZero")
+    return None if found is None else found.inputs[0]
+
+
+def _origin(e: Emitter, value: ir.Value | None) -> ir.Value | None:
+    """Passes over the steps that change neither the elements nor the shape."""
+    while (step := producer(value, "Cast", "Expand", "Identity")) is not None:
+        source = step.inputs[0]
+        if e.dtype(source) != e.dtype(value):
+            break
+        if step.op_type == "Expand" and not _keeps_shape(e, step):
+            break
+        value = source
+    return value
+
+
+def _keeps_shape(e: Emitter, expand: ir.Node) -> bool:
+    source, shape = expand.inputs[0], producer(expand.inputs[1], "Shape")
+    assert source is not None
+    if (sizes := e.kind(source).static) is not None:
+        return sizes == e.kind(expand.outputs[0]).static
+    return bool(shape and not shape.attributes and shape.inputs[0] in _alike_in_shape(e, source))
+
+
+def _alike_in_shape(e: Emitter, value: ir.Value | None) -> set[ir.Value | None]:
+    """The value, and those that it is computed from with no broadcasting."""
+    found = {value}
+    while (step := producer(value, "Expand", *_POINTWISE)) is not None:
+        operands = {own for own in step.inputs if own and e.kind(own).dims != ()}
+        if step.op_type == "Expand" and _keeps_shape(e, step):
+            operands = {step.inputs[0]} if step.inputs[0] else set()
+        if len(operands) != 1:
+            break
+        found.add(value := operands.pop())
+    return found
+
+
+def _spans(e: Emitter, mask: ir.Value, data: ir.Value) -> bool:
+    """Whether the mask has the data's leading sizes. A shorter one would be valid too."""
+    sizes, dims = e.kind(mask).static, e.kind(data).dims
+    if sizes is not None and dims is not None and sizes == dims[: len(sizes)]:
+        return True
+    return not _alike_in_shape(e, mask).isdisjoint(_alike_in_shape(e, data))
+
+
+def _same(e: Emitter, one: ir.Value | None, other: ir.Value | None, depth: int = 4) -> bool:
+    """Exporters compute a mask anew for each use."""
+    one, other = _origin(e, one), _origin(e, other)
+    if one is other or one is None or other is None:
+        return one is other
+    if (data := small_data(one)) is not None:
+        return (data, e.kind(one)) == (small_data(other), e.kind(other))
+    a, b = producer(one, *_POINTWISE), producer(other, *_POINTWISE)
+    if not depth or a is None or b is None or len(a.inputs) != len(b.inputs):
+        return False
+    alike = (a.op_type, attribute_key(a)) == (b.op_type, attribute_key(b))
+    return alike and all(
+        _same(e, *pair, depth - 1) for pair in zip(a.inputs, b.inputs, strict=True)
+    )
+
+
+class _Everywhere:
+    """Computes for every element what the model computes for the selected ones."""
+
+    def __init__(self, e: Emitter, mask: ir.Value, data: ir.Value, inner: int) -> None:
+        """`inner` axes of the data lie behind those of the mask."""
+        self._e, self._mask, self._data, self._inner = e, mask, data, inner
+        self._known: dict[ir.Value, ir.Value | None] = {}
+
+    def of(self, value: ir.Value | None, depth: int) -> ir.Value | None:
+        if value is None or not depth:
+            return None
+        if value not in self._known:
+            self._known[value] = self._of(value, depth)
+        return self._known[value]
+
+    def _of(self, value: ir.Value, depth: int) -> ir.Value | None:
+        e, dims = self._e, self._e.kind(value).dims
+        if dims is not None and (len(dims) <= self._inner or dims == (1,)):
+            return value  # it broadcasts over the selection
+        step = producer(value, "GatherND", "Expand", "Reshape", "Slice", *_POINTWISE)
+        if step is None:
+            return None
+        if step.op_type == "GatherND":
+            return self._selected_from(step)
+        if step.op_type not in _POINTWISE:
+            return self.of(step.inputs[0], depth - 1) if self._only_fits(step) else None
+        if step.op_type in ("Div", "Pow") and e.dtype(value) not in FLOATS:
+            return None
+        inputs = [own and self.of(own, depth - 1) for own in step.inputs]
+        if any(old and not new for old, new in zip(step.inputs, inputs, strict=True)):
+            return None
+        return e.make(step.op_type, *inputs, **step.attributes)
+
+    def _selected_from(self, gather: ir.Node) -> ir.Value | None:
+        e, source = self._e, gather.inputs[0]
+        if source is None or attribute(gather, "batch_dims") or not _spans(e, self._mask, source):
+            return None
+        alike = len(e.kind(source).dims or ()) == e.rank(self._data)
+        return source if alike and _same(e, _mask_of(e, gather.inputs[1]), self._mask) else None
+
+    def _only_fits(self, step: ir.Node) -> bool:
+        """Whether the step only fits the updates to the selection, whose length they must have."""
+        e, source = self._e, step.inputs[0]
+        assert source is not None
+        before, after = e.kind(source).dims, e.kind(step.outputs[0]).dims
+        if step.op_type == "Expand":
+            return before is not None and len(before) <= self._inner + 1
+        if self._inner or before is None or len(before) != 1 or after is None or len(after) != 1:
+            return False
+        if step.op_type == "Reshape":
+            return True
+        starts, strides = constant(step.inputs[1]), step.inputs[4:]
+        return starts is not None and not starts.any() and not any(strides)

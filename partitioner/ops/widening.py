@@ -1,0 +1,155 @@
+"""Types that an engine cannot compute in, and the wider ones that stand in for them.
+
+Integers of up to 16 bits become float32 or int64, which changes no number. float64 becomes float32,
+which does, and so needs `--narrow-float64`.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from partitioner.graph.narrowing import wide_source
+from partitioner.graph.nodes import Mark, bodies, constant, has_mark, producer
+from partitioner.ops.emit import FLOATS, Declined, Emitter, NewValues, require
+from partitioner.ops.tables import gathered_rows
+from partitioner.tensors.kinds import numpy_type
+
+BYTES = (DataType.INT8, DataType.UINT8)
+SMALL_INTEGERS = (*BYTES, DataType.INT16, DataType.UINT16, DataType.INT4, DataType.UINT4)
+
+# Their results are elements of their operands, or comparisons of those, or sizes.
+SELECTING = frozenset(
+    """ArgMax ArgMin Clip Concat DepthToSpace Equal Expand Flatten Gather GatherElements GatherND
+    Greater GreaterOrEqual Identity Less LessOrEqual Max MaxPool Min Pad ReduceMax ReduceMin Relu
+    Reshape Resize Shape Sign Size Slice SpaceToDepth Split Squeeze Tile TopK Transpose Trilu
+    Unsqueeze Where""".split()
+)
+WRAPPING = frozenset("Abs Add Div Mod Mul Neg Sub".split())
+# TensorRT passes quantised int8 through these, between a QuantizeLinear and a DequantizeLinear.
+_CARRYING = frozenset("Flatten Identity Reshape Shape Size Squeeze Transpose Unsqueeze".split())
+
+
+def limits(dtype: int) -> tuple[int, int]:
+    info = DataType(dtype)
+    return int(info.min), int(info.max)
+
+
+def widened(e: Emitter, value: ir.Value, to: int = DataType.FLOAT) -> ir.Value:
+    """A value of the model, in a type that an engine computes in."""
+    if (array := constant(value)) is not None:
+        with np.errstate(over="ignore"):
+            return e.const(array.astype(numpy_type(to)), numpy_type(to))
+    source = wide_source(value)
+    if source is None or e.dtype(value) in (*BYTES, DataType.INT32):
+        return e.settled(e.cast(value, to))  # it can cross an engine's edge as it is
+    return source if e.dtype(source) == to else e.cast(source, to)
+
+
+def unrounded(e: Emitter, value: ir.Value) -> ir.Value | None:
+    """Under `--dequantize`: a quantised value as it was before its rounding."""
+    rounding = producer(wide_source(value), "Round")
+    if rounding is None or not has_mark(rounding, Mark.SKIPPED_ROUNDING):
+        return None
+    e.lossy = True
+    return rounding.inputs[0]
+
+
+def narrowed(e: Emitter, value: ir.Value, to: int) -> ir.Value:
+    """The type must hold the value, once any rounding that `--dequantize` skips is done."""
+    if e.lossy and to != DataType.DOUBLE:
+        value = e.marked(e.make("Round", value), Mark.SKIPPED_ROUNDING)
+    return e.marked(e.settled(e.cast(value, to)), Mark.NARROWING)
+
+
+def wrapped(e: Emitter, value: ir.Value, to: int) -> ir.Value:
+    """Keeps the low bits of an int64, as C does."""
+    e.needs_opset(10)
+    low, high = limits(to)
+    rest = e.make("Mod", e.make("Sub", value, e.const(low)), e.const(high - low + 1))
+    return narrowed(e, e.cast(e.make("Add", rest, e.const(low)), DataType.FLOAT), to)
+
+
+def small_integers(e: Emitter) -> NewValues | None:
+    """For any standard operator."""
+    node, op = e.node, e.node.op_type
+    small = [value for value in node.inputs if value and e.dtype(value) in SMALL_INTEGERS]
+    if not small or op not in SELECTING | WRAPPING:
+        return None
+    if op in _CARRYING and _is_tensorrt_int8(e, small[0]):
+        return None
+    if op == "Resize":
+        require(e.attribute("mode", "nearest") == "nearest", "it interpolates integers")
+        require(not e.attribute("extrapolation_value"), "it extrapolates integers")
+    e.needs_opset(10)
+    e.exact, moves = True, op in SELECTING
+    if (
+        op == "Reshape"
+        and (sizes := e.kind(node.outputs[0]).static)
+        and not e.around.model.inputs_of([node])
+    ):
+        table = e.array(small[0])  # too large to have been folded, as a tied embedding is
+        return [e.make("Identity", e.const(table.reshape(sizes), table.dtype))]
+    if op == "Gather" and small[0].const_value is not None:
+        rows = gathered_rows(e, e.array(small[0]), e.input(1), e.attribute("axis", 0))
+        return [narrowed(e, rows, e.dtype(small[0]))]
+    wide = {
+        value: (unrounded(e, value) if moves and e.dtype(node.outputs[0]) in BYTES else None)
+        or widened(e, value, DataType.FLOAT if moves else DataType.INT64)
+        for value in small
+    }
+    inputs = [value and wide.get(value, value) for value in node.inputs]
+    results = e.make_many(op, inputs, dict(node.attributes), len(node.outputs))
+    back = narrowed if moves else wrapped
+    return [
+        back(e, new, e.dtype(old)) if e.dtype(old) in SMALL_INTEGERS else new
+        for old, new in zip(node.outputs, results, strict=True)
+    ]
+
+
+def _is_tensorrt_int8(e: Emitter, value: ir.Value | None) -> bool:
+    while (step := producer(value, *_CARRYING)) is not None:
+        value = step.inputs[0]
+    return e.dtype(value) == DataType.INT8 and producer(value, "QuantizeLinear") is not None
+
+
+def small_cast(e: Emitter) -> NewValues | None:
+    """A Cast to or from a small integer, in the middle of a model."""
+    x, to = e.input(0), e.attribute("to")
+    if to in FLOATS and (source := unrounded(e, x)) is not None:
+        return [e.cast(source, to)]
+    is_read = bool(e.node.outputs[0].uses())
+    if to in SMALL_INTEGERS[:4] and (is_read or e.dtype(x) in SMALL_INTEGERS):
+        e.exact = True
+        if e.dtype(x) in FLOATS:  # C converts through int32
+            return [wrapped(e, e.cast(e.cast(x, DataType.INT32), DataType.INT64), to)]
+        known = (*SMALL_INTEGERS, DataType.INT32, DataType.INT64, DataType.BOOL)
+        return [wrapped(e, widened(e, x, DataType.INT64), to)] if e.dtype(x) in known else None
+    if e.dtype(x) in SMALL_INTEGERS[2:] and (source := wide_source(x)) is not None:
+        return [e.cast(source, to)]
+    return None
+
+
+def float64(e: Emitter) -> NewValues | None:
+    """For any standard operator, under `--narrow-float64`."""
+    node = e.node
+    values = [*node.inputs, *node.outputs]
+    if not e.around.options.narrow_float64 or DataType.DOUBLE not in map(e.dtype, values):
+        return None
+    if node.op_type not in ("Cast", "CastLike", "ConstantOfShape"):
+        require(DataType.DOUBLE in map(e.dtype, node.inputs), "it makes its own float64")
+    if bodies(node) or any(e.kind(value).container for value in values if value):
+        raise Declined("--narrow-float64 does not cover control flow and sequences")
+    e.lossy, attributes = True, dict(node.attributes)
+    if e.attribute("to") == DataType.DOUBLE:
+        attributes["to"] = ir.AttrInt64("to", DataType.FLOAT)
+    if node.op_type == "ConstantOfShape":
+        fill = ir.tensor(e.attribute("value").numpy().astype(np.float32))
+        attributes["value"] = ir.AttrTensor("value", fill)
+    inputs = [widened(e, v) if v and e.dtype(v) == DataType.DOUBLE else v for v in node.inputs]
+    results = e.make_many(node.op_type, inputs, attributes, len(node.outputs))
+    return [
+        narrowed(e, new, DataType.DOUBLE) if e.dtype(old) == DataType.DOUBLE else new
+        for old, new in zip(node.outputs, results, strict=True)
+    ]
