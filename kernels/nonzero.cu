@@ -2,8 +2,6 @@
 
 constexpr int ITEMS = 8;  // consecutive elements per thread
 
-enum Element { BYTE, FLOAT32, INT32, INT64 };
-
 __device__ inline bool is_set(const void* data, int element, i64 index) {
     switch (element) {
         case BYTE: return ((const unsigned char*)data)[index] != 0;

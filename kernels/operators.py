@@ -20,9 +20,8 @@ from partitioner.kernels.memory import Buffer, Memory
 Shape = tuple[int, ...]
 
 _NONZERO_TILE = THREADS * 8  # ITEMS in nonzero.cu
-_NONZERO_ELEMENTS = {"bool": 0, "uint8": 0, "float32": 1, "int32": 2, "int64": 3}
-_SCATTER_ELEMENTS = {"float32": 0, "int32": 1, "int64": 2}  # as the enums in scatter.cu
-_REDUCTIONS = ("add", "mul", "max", "min")
+_ELEMENTS = {"bool": 0, "uint8": 0, "float32": 1, "int32": 2, "int64": 3}  # as in scan.cuh
+_REDUCTIONS = ("add", "mul", "max", "min")  # as in scatter.cu
 
 # Past these, an index or the number of blocks in a launch would overflow.
 MOST_BOXES = 2**31 - 2 * THREADS  # in all the groups of a NonMaxSuppression
@@ -80,7 +79,7 @@ class NonZero(Operator):
             raise NotCovered(f"the NonZero kernel does not take rank {rank}")
         tiles = _blocks(size, _NONZERO_TILE)
         (counts,) = self._scratch(8 * (tiles + 1))
-        data = pointer(x.buffer.address), i32(_NONZERO_ELEMENTS[x.dtype.name]), i64(size)
+        data = pointer(x.buffer.address), i32(_ELEMENTS[x.dtype.name]), i64(size)
         self._launch("nonzero_count", tiles, *data, counts)
         found = self._offsets(counts, tiles)
         output.reserve(8 * rank * found)
@@ -231,6 +230,8 @@ class Scatter(Operator):
             shapes = ", ".join(str(list(own.shape)) for own in inputs)
             raise NotCovered(f"the shapes {shapes} do not fit each other in {self._op}")
         words, count = math.prod(data.shape) * data.dtype.itemsize // 4, math.prod(updates.shape)
+        if not count and 0 not in indices.shape:
+            raise NotCovered(f"the {self._op} kernel cannot check the indices of empty slices")
         output.reserve(4 * words)
         result = pointer(output.address), *self._scratch(8)
         start = pointer(data.buffer.address), i64(words), *result
@@ -240,7 +241,7 @@ class Scatter(Operator):
             _blocks(count, THREADS),
             *(pointer(indices.buffer.address), i32(indices.dtype.itemsize == 8)),
             *(pointer(updates.buffer.address), i64(count)),
-            i32(_SCATTER_ELEMENTS[data.dtype.name]),
+            i32(_ELEMENTS[data.dtype.name]),
             i32(_REDUCTIONS.index(self._settings.reduction)),
             *result,
             *layout,

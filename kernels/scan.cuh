@@ -6,6 +6,8 @@ typedef unsigned long long u64;
 
 constexpr int THREADS = 256;  // per block, in every launch
 
+enum Element { BYTE, FLOAT32, INT32, INT64 };
+
 __device__ inline i64 thread_number() { return (i64)blockIdx.x * THREADS + threadIdx.x; }
 
 // The sum of `value` over the threads before this one. Every thread of the block must call it.

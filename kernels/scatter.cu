@@ -1,7 +1,7 @@
 // ScatterElements and ScatterND with a reduction. The output starts as a copy of the data, and one
-// thread combines each update into it, atomically. So a sum of floats has no fixed order.
+// thread combines each update into it, atomically. So a sum or a product of floats has no fixed
+// order. The GPU's atomic sum of floats also takes subnormal numbers for 0.
 
-enum Element { FLOAT32, INT32, INT64 };
 enum Reduction { ADD, MUL, MAX, MIN };
 
 __device__ inline bool is_nan(float x) { return x != x; }
@@ -21,7 +21,7 @@ __device__ inline void replace(T* target, T update, int reduction) {
         expected = seen;
         T held;
         memcpy(&held, &expected, sizeof held);
-        const bool wins = reduction == MAX ? update > held : update < held;
+        const bool wins = reduction == MAX ? update >= held : update <= held;
         const T next = reduction == MUL ? product(held, update) : wins ? update : held;
         Bits bits;
         memcpy(&bits, &next, sizeof bits);

@@ -1,35 +1,37 @@
 import numpy as np
 import pytest
 
-from partitioner import InferenceSession, PartitionerWarning
+from partitioner import InferenceSession, PartitionerError, PartitionerWarning, plan
 from partitioner.kernels import operators
 from partitioner.kernels.compiler import compile_kernels
 from partitioner.measure.generated import detector
 from tests.support.kernel_cases import CASES
-from tests.support.models import assert_same, check, reference
+from tests.support.models import assert_same, check, model, reference
 
 
 @pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 120])
 def test_the_kernels_compile(capability):
     image = compile_kernels(capability)
     assert image.startswith(b"\x7fELF")
-    assert all(name in image for name in (b"nonzero_write", b"nms_sweep", b"roi_align"))
+    assert all(
+        name in image for name in (b"nonzero_write", b"nms_sweep", b"roi_align", b"scatter_nd")
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_source_compiled_for_the_host_equals_onnx_runtime(build, name):
     proto, shapes, feeds = CASES[name]()
-    bundle, plan = build(proto, shapes=shapes, kernels=True)
-    assert [block.device for block in plan.blocks] == ["cuda"]
+    bundle, built = build(proto, shapes=shapes, kernels=True)
+    assert [block.device for block in built.blocks] == ["cuda"]
     check(bundle, proto, *feeds, tolerance=1e-5)
 
 
 @pytest.mark.parametrize("backend", ["cuda-bindings", "pycuda"])
 def test_a_kernel_between_engines_keeps_the_tensors_on_the_gpu(build, backend):
     case = detector()
-    bundle, plan = build(case.model, shapes=case.shapes, kernels=True)
-    assert [block.device for block in plan.blocks] == ["tensorrt", "cuda", "tensorrt"]
-    assert (plan.summary.transfers, plan.fallbacks) == (3, [])
+    bundle, built = build(case.model, shapes=case.shapes, kernels=True)
+    assert [block.device for block in built.blocks] == ["tensorrt", "cuda", "tensorrt"]
+    assert (built.summary.transfers, built.fallbacks) == (3, [])
     check(bundle, case.model, *[case.feed] * 4, backend=backend)
 
 
@@ -42,7 +44,7 @@ def test_kernels_are_off_by_default_and_respect_exclusions(build):
 def test_too_many_boxes_run_the_twin(build, gpu, monkeypatch):
     proto, shapes, feeds = CASES["NMS corners"]()
     bundle, _ = build(proto, shapes=shapes, kernels=True)
-    monkeypatch.setattr(operators, "_NMS_MARK_BYTES", 100)
+    monkeypatch.setattr(operators, "MOST_BOXES", 400)
     with (
         InferenceSession(bundle, "cuda") as session,
         pytest.warns(PartitionerWarning, match="70 boxes"),
@@ -59,3 +61,33 @@ def test_a_region_that_onnx_runtime_refuses_gives_nan_and_does_not_hang(build, g
             np.isnan(session.run(None, feeds[1])[0]).all(axis=(1, 2, 3)).tolist()
             == [True] + [False] * 8
         )
+
+
+def test_planning_gives_no_kernel_a_size_that_it_cannot_run():
+    text = """(float[1, N, 4] boxes, float[1, 80, N] scores) => (int64[?, 3] y) {
+        limit = Constant<value=int64[1] {5000}>()  y = NonMaxSuppression(boxes, scores, limit)
+    }"""
+    options = {"kernels": True, "strategy": "fewest"}
+    plans = [plan(model(text), dims={"N": (1, 8400, most)}, **options) for most in (2**24, 2**25)]
+    assert [own.blocks[0].device for own in plans] == ["cuda", "cpu"]
+
+
+def test_a_maximum_of_nan_is_left_to_the_twin(build, gpu):
+    proto, shapes, (feed, *_) = CASES["ScatterElements max"]()
+    feed["new"][0, 0, 0] = np.nan
+    with (
+        InferenceSession(build(proto, shapes=shapes, kernels=True)[0], "cuda") as session,
+        pytest.warns(PartitionerWarning, match="NaN in a maximum"),
+    ):
+        assert_same(session.run(None, feed), reference(proto, feed))
+
+
+@pytest.mark.filterwarnings("ignore::partitioner.errors.PartitionerWarning")
+@pytest.mark.parametrize("name", ["ScatterElements add", "ScatterND add"])
+def test_an_index_out_of_range_is_an_error_and_the_next_call_is_right(build, gpu, name):
+    proto, shapes, (feed, *_) = CASES[name]()
+    with InferenceSession(build(proto, shapes=shapes, kernels=True)[0], "cuda") as session:
+        with pytest.raises(PartitionerError, match="ind"):
+            session.run(None, feed | {"at": feed["at"] + 100})
+        assert_same(session.run(None, feed), reference(proto, feed))
+        assert [place.reason for place in session.placements()] == [""]

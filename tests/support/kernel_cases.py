@@ -48,6 +48,42 @@ def suppression(centred, limit, overlap, floor):
     return model(text, **constants), shapes, feeds
 
 
+def crowded_suppression(classes, count, floor):
+    """As a detector gives them: many boxes, of which those over the floor are candidates."""
+    rng = np.random.default_rng(count)
+    text = f"""(float[1, {count}, 4] boxes, float[1, {classes}, {count}] scores) => (int64[?, 3] y) {{
+        y = NonMaxSuppression<center_point_box=1>(boxes, scores, limit, overlap, floor)
+    }}"""
+    boxes = np.hstack([rng.integers(0, 640, (count, 2)), rng.integers(8, 64, (count, 2))])
+    feed = {"boxes": f32([boxes]), "scores": rng.random((1, classes, count), np.float32)}
+    return model(text, limit=i64([600]), overlap=f32([0.25]), floor=f32([floor])), {}, [feed]
+
+
+def scatter(op, reduction, name="float", index="int64"):
+    """Many updates meet in one place, and half of the indices count from the end."""
+    rng, dtype = np.random.default_rng(len(reduction)), np.dtype(name.replace("float", "float32"))
+    by_rows = op == "ScatterND"
+    at, new, axis = ("E, 2", "E, 4", "") if by_rows else ("2, E, 3", "2, E, 3", ", axis=-2")
+    text = f"""({name}[2, N, 4] x, {index}[{at}] at, {name}[{new}] new) => ({name}[2, N, 4] y) {{
+        y = {op}<reduction="{reduction}"{axis}>(x, at, new)
+    }}"""
+    feeds = []
+    for rows, count in [(5, 12), (1, 1), (90, 300), (3, 0)]:
+        ends = np.array([2, rows] if by_rows else rows)
+        places = rng.integers(-ends, ends, (count, 2) if by_rows else (2, count, 3))
+        updates = rng.integers(-3, 4, (count, 4) if by_rows else places.shape)
+        data = rng.integers(-3, 4, (2, rows, 4))
+        feeds.append(
+            {"x": data.astype(dtype), "at": places.astype(index), "new": updates.astype(dtype)}
+        )
+    ranges = {"x": ([2, 1, 4], [2, 5, 4], [2, 90, 4])}
+    for port, sizes in (("at", at), ("new", new)):
+        ranges[port] = [
+            [int(own) for own in sizes.replace("E", end).split(",")] for end in ("0", "12", "300")
+        ]
+    return model(text, 18), ranges, feeds
+
+
 def roi_align(opset, attributes, constant_batches=False):
     rng = np.random.default_rng(len(attributes))
     given = "" if constant_batches else ", int64[R] batches"
@@ -84,6 +120,15 @@ CASES = {
     "NMS few": lambda: suppression(0, 3, 0, 0),
     "NMS none": lambda: suppression(0, 0, 0.5, None),
     "NMS no candidate": lambda: suppression(0, 5, 1, 2),
+    "NMS of 80 by 8,400": lambda: crowded_suppression(80, 8400, 0.995),
+    "NMS that keeps hundreds": lambda: crowded_suppression(1, 1500, 0.1),
+    "ScatterElements add": lambda: scatter("ScatterElements", "add"),
+    "ScatterElements mul": lambda: scatter("ScatterElements", "mul", "int32", "int32"),
+    "ScatterElements max": lambda: scatter("ScatterElements", "max"),
+    "ScatterElements min": lambda: scatter("ScatterElements", "min", "int64"),
+    "ScatterND add": lambda: scatter("ScatterND", "add", "int64"),
+    "ScatterND mul": lambda: scatter("ScatterND", "mul"),
+    "ScatterND max": lambda: scatter("ScatterND", "max", "int32"),
     "RoiAlign opset 10": lambda: roi_align(13, "sampling_ratio=2, spatial_scale=0.5"),
     "RoiAlign adaptive": lambda: roi_align(16, "sampling_ratio=0"),
     "RoiAlign max": lambda: roi_align(
