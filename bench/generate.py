@@ -59,7 +59,8 @@ def main():
     parser.add_argument("names", nargs="*", default=[name for name in NAMES if "smol" in name])
     arguments = parser.parse_args()
     print(f"| Model | Engines | Their size over the model's | Ran on | Equal tokens of {STEPS} |")
-    return not all([compare(arguments.folder, name) for name in arguments.names])
+    passed = [compare(arguments.folder, name) for name in arguments.names]
+    return not all(passed)
 
 
 if __name__ == "__main__":

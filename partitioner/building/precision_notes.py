@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from partitioner.engines.onnx_runtime import Opener, OrtConfig, OrtError, Session
+from partitioner.engines.quantiser import PRODUCTS
 from partitioner.graph.nodes import Mark, has_mark, walk
 from partitioner.model.int8 import Calibration
 from partitioner.model.load import Source
@@ -17,8 +18,6 @@ from partitioner.planning.layout import Layout
 from partitioner.planning.writer import OnnxWriter
 from partitioner.tensors.compare import EXACT, compare
 from partitioner.tensors.loss import loss
-
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def quantisation_notes(layout: Layout) -> list[Note]:
@@ -35,7 +34,7 @@ def quantisation_notes(layout: Layout) -> list[Note]:
         words = (
             f"{_tensors(static)} quantised in float32 arithmetic, which keeps the model's numbers"
         )
-        if any(ops[op] for op in _PRODUCTS):
+        if any(ops[op] for op in PRODUCTS):
             words += (
                 "; TensorRT's int8 kernels are faster, and need 8 bits with a zero point of 0 "
                 "(128 in uint8), so quantise with ActivationSymmetric=True, or use --precision "

@@ -8,24 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
+from partitioner.engines.quantiser import PRODUCTS, quantise
 from partitioner.errors import OptionError
 from partitioner.graph.extract import extract
 from partitioner.graph.model import Model
 from partitioner.graph.nodes import Mark, has_mark, name_of, producer, written
 from partitioner.graph.opsets import readable
 from partitioner.model.load import Source, load
-
-_PRODUCTS = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
-_SETTINGS = {
-    "ActivationSymmetric": True,
-    "WeightSymmetric": True,
-    "QuantizeBias": False,
-    "OpTypesToExcludeOutputQuantization": _PRODUCTS,
-}
 
 Calibration = Mapping[str, float]  # for each product: the largest magnitude of its activations
 
@@ -34,7 +26,7 @@ def quantisable(model: Model) -> dict[str, ir.Value]:
     """The top level's float32 products with constant weights, each with its activations."""
     found = {}
     for node in model.graph:
-        if node.op_type not in _PRODUCTS or not model.is_standard(node):
+        if node.op_type not in PRODUCTS or not model.is_standard(node):
             continue
         x, weights, *_ = node.inputs
         is_exempt = model.selection.float32(node) or model.selection.exclusion(node)
@@ -49,8 +41,6 @@ def quantisable(model: Model) -> dict[str, ir.Value]:
 
 def quantised_model(source: Source, model: Model, calibration: Calibration) -> onnx.ModelProto:
     """`model` is the source, normalised. The result has the source's inputs and outputs."""
-    from onnxruntime import quantization  # slow to import
-
     if (opset := model.opsets[""]) < 10:
         raise OptionError(
             f"--precision int8 needs opset 10, and the model has {opset}; export it at 13 or later"
@@ -59,24 +49,8 @@ def quantised_model(source: Source, model: Model, calibration: Calibration) -> o
     proto = _written_out(source, model)
     if not products:
         return proto
-    peaks = {name_of(x): np.array(calibration[name], np.float32) for name, x in products.items()}
-    ranges = {name: (np.array(-peak), peak) for name, peak in peaks.items()}
-    int8 = quantization.QuantType.QInt8
-    quantiser = quantization.QDQQuantizer(
-        model=proto,
-        per_channel=opset >= 13,
-        reduce_range=False,
-        weight_qType=int8,
-        activation_qType=int8,
-        tensors_range=quantization.TensorsData(quantization.CalibrationMethod.MinMax, ranges),
-        nodes_to_quantize=list(products),
-        nodes_to_exclude=[],
-        op_types_to_quantize=_PRODUCTS,
-        extra_options=_SETTINGS,
-    )
-    result: onnx.ModelProto = quantiser.quantize_model()
-    quantiser.model.topological_sort()
-    return result
+    peaks = {name_of(x): calibration[name] for name, x in products.items()}
+    return quantise(proto, products, peaks, per_channel=opset >= 13)
 
 
 def _written_out(source: Source, model: Model) -> onnx.ModelProto:

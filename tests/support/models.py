@@ -47,8 +47,10 @@ def noise(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
-def reference(proto, feed):
+def reference(proto, feed, optimise=True):
     options = ort.SessionOptions()
+    if not optimise:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     source = proto.SerializeToString() if isinstance(proto, onnx.ModelProto) else str(proto)
     return ort.InferenceSession(source, options, ["CPUExecutionProvider"]).run(None, feed)

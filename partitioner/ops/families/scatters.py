@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from onnx_ir import DataType
 
 from partitioner.ops import work
@@ -56,17 +57,25 @@ def _by_one_hot(e: Emitter) -> NewValues:
     ):
         raise Declined("only our kernel covers this form; add --kernels")
     indexed, count = np.array(sizes[: listed[-1]], np.int64), math.prod(listed[:-1])
-    if (
-        not 0 < indexed.prod() * count <= _LARGEST_ONE_HOT
-        or e.node.outputs[0].name in e.around.tested
-    ):
+    if not 0 < indexed.prod() * count <= _LARGEST_ONE_HOT:
         raise Declined("only our kernel covers this form; add --kernels")
     strides = [int(indexed[axis + 1 :].prod()) for axis in range(len(indexed))]
     positive = e.make("Mod", e.reshape(indices, count, len(indexed)), e.const(indexed))
     rows = e.reduce("ReduceSum", e.make("Mul", positive, e.const(strides)), [1], keepdims=0)
     hits = e.make("Equal", e.const(np.arange(indexed.prod())[:, None]), rows)
-    sums = e.make("MatMul", e.cast(hits, e.dtype(data)), e.reshape(updates, count, -1))
+    sums = _sums(e, e.cast(hits, e.dtype(data)), e.reshape(updates, count, -1))
     return [e.make("Add", data, e.make("Reshape", sums, e.make("Shape", data)))]
+
+
+def _sums(e: Emitter, hits: ir.Value, rows: ir.Value) -> ir.Value:
+    """Zero times infinity is NaN, so the terms that are not finite are counted apart."""
+    zero, one, high, low = map(e.number, (0, 1, np.inf, -np.inf))
+    below, above = e.make("Less", rows, high), e.make("Greater", rows, low)  # neither, for NaN
+    total = e.make("MatMul", hits, e.make("Where", e.make("And", below, above), rows, zero))
+    for inside, end in ((below, high), (above, low)):
+        outside = e.make("MatMul", hits, e.make("Where", inside, zero, one))
+        total = e.add(total, e.make("Where", e.make("Greater", outside, zero), end, zero))
+    return total
 
 
 def _kernel(x: Operands) -> dict[str, Any] | None:

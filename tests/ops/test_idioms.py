@@ -1,0 +1,99 @@
+"""What exporters write, and TensorRT refuses as it stands."""
+
+import numpy as np
+import onnx
+import pytest
+
+import partitioner
+from tests.support.models import check, f32, has_operator, i64, model, noise, reasons
+
+X = {"x": noise(2, 4, 6, 6)}
+SELECTED = "m = Less(x, zero)  n = NonZero(m)  at = Transpose(n)  v = GatherND(x, at)"
+ROWS = "(float[5, 3] x, int64[4, 1] at, float[4, 3] new) => (y)"
+
+
+def on_image(nodes, opset=18, **constants):
+    return model(f"(float[2, 4, 6, 6] x) => (y) {{ {nodes} }}", opset, **constants), X
+
+
+IDIOMS = {
+    "unbind and stack": lambda: on_image(
+        """s = SplitToSequence<axis=1, keepdims=0>(x)  a = SequenceAt(s, last)  r = Relu(a)
+        t = SequenceInsert(s, r)  y = ConcatFromSequence<axis=0, new_axis=1>(t)""",
+        last=i64(-1),
+    ),
+    "masked assignment": lambda: on_image(
+        f"{SELECTED}  u = Mul(v, k)  y = ScatterND(x, at, u)", zero=f32(0), k=f32(0.1)
+    ),
+    "a uint8 image": lambda: (
+        model(
+            "(uint8[1, 4, 5, 3] x) => (y) { t = Transpose<perm=[0, 3, 1, 2]>(x)  y = Cast<to=1>(t) }"
+        ),
+        {"x": np.arange(196, 256, dtype=np.uint8).reshape(1, 4, 5, 3)},
+    ),
+    "int16 that wraps": lambda: (
+        model("(int32[3] x) => (y) { a = Cast<to=5>(x)  b = Mul(a, a)  y = Cast<to=6>(b) }"),
+        {"x": np.array([3, 300, -70000], np.int32)},
+    ),
+    "antialiasing": lambda: on_image(
+        'y = Resize<mode="linear", antialias=1>(x, , , size)', size=i64([2, 4, 3, 2])
+    ),
+    "a TopK of 5,000": lambda: (
+        model("(float[6000] x) => (v, i) { v, i = TopK(x, k) }", k=i64([5000])),
+        {"x": np.round(noise(6000), 1)},
+    ),
+    "sums of rows, some not finite": lambda: (
+        model(f'{ROWS} {{ y = ScatterND<reduction="add">(x, at, new) }}', 18),
+        {
+            "x": noise(5, 3),
+            "at": i64([[1], [-4], [3], [0]]),
+            "new": f32([[np.inf, np.inf, 1], [2, -np.inf, 3], [np.nan, 4, -np.inf], [5, 6, 7]]),
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_an_idiom_is_one_engine(build, name):
+    proto, feed = IDIOMS[name]()
+    bundle, plan = build(proto, samples=feed)
+    assert [(block.device, block.checked) for block in plan.blocks] == [("tensorrt", "network")]
+    check(bundle, proto, feed)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        "u = CumSum(v, axis)",
+        "o = Greater(x, zero)  p = NonZero(o)  q = Transpose(p)  u = GatherND(x, q)",
+    ],
+)
+def test_an_assignment_that_is_no_where_keeps_its_meaning(build, update):
+    text = f"(float[4] x) => (y) {{ {SELECTED}  {update}  y = ScatterND(x, at, u) }}"
+    proto, feed = model(text, zero=f32(0), axis=i64(0)), {"x": f32([-1, 2, 3, -4])}
+    bundle, plan = build(proto, samples=feed)
+    assert "Where" not in [op for block in plan.blocks for op in block.ops]
+    check(bundle, proto, feed)
+
+
+def test_float64_narrows_only_under_its_flag(build):
+    proto, feed = on_image(
+        "d = Cast<to=11>(x)  m = Mul(d, k)  y = Cast<to=1>(m)", k=np.float64(0.3)
+    )
+    assert reasons(partitioner.plan(proto, strategy="fewest"))["m"] == "type"
+    bundle, plan = build(proto, samples=feed, narrow_float64=True)
+    assert [block.device for block in plan.blocks] == ["tensorrt"]
+    assert "with --narrow-float64, on the samples" in " ".join(plan.notes)
+    check(bundle, proto, feed)
+
+
+def test_a_node_that_breaks_the_builder_is_spelt_in_another_way(build, sabotage):
+    proto, feed = on_image(
+        "a = Relu(x)  r = Resize(a, , scales)  y = Tanh(r)", scales=f32([1, 1, 2, 2])
+    )
+    sabotage("Resize", "os.abort()")
+    bundle, plan = build(proto, no_cache=True)
+    (block,) = plan.blocks
+    assert block.device == "tensorrt" and "r" in {*plan.origins.values(), *block.nodes}
+    assert not has_operator(onnx.load(bundle / block.model).graph, "Resize")
+    check(bundle, proto, feed)
