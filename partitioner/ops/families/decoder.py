@@ -127,16 +127,21 @@ def _visible(
 ) -> tuple[ir.Value, ir.Value | None]:
     """The keys that each query sees, and, under a window, whether it sees any.
 
-    The window of a token of padding can lie wholly behind the real ones.
+    The window of a token of padding can lie wholly behind the real ones. ONNX Runtime's tiled
+    kernel, which takes plain float32, then gives zeros. Its other one moves the window back.
     """
     last = e.make("Sub", lengths, e.const(1))
-    visible = up_to(e, slots, e.unsqueeze(e.make("Min", places, last), 1, 3))
+    ends = e.make("Min", places, last)
+    visible = up_to(e, slots, e.unsqueeze(ends, 1, 3))
     if (window := e.attribute("local_window_size", -1)) < 0:
         return visible, None
     require(window, "its window is empty")
-    first = e.make("Sub", places, e.const(window - 1))
+    has_sink = e.optional(11) is not None or e.attribute("smooth_softmax") == 1
+    is_tiled = e.float_type() == np.float32 and not e.attribute("softcap") and not has_sink
+    first = e.make("Sub", places if is_tiled else ends, e.const(window - 1))
     within = up_to(e, e.unsqueeze(e.make("Min", first, last), 1, 3), slots)
-    return e.make("And", visible, within), e.unsqueeze(up_to(e, first, last), 2)
+    sees_any = e.unsqueeze(up_to(e, first, last), 2) if is_tiled else None
+    return e.make("And", visible, within), sees_any
 
 
 def _bias(e: Emitter, capacity: ir.Value) -> ir.Value | None:

@@ -20,7 +20,7 @@ def tables(d, half, dtype):
 def group_query(d):
     """A first prompt, perhaps padded; a later one; or one token for sequences of unlike lengths."""
     dtype, size, shared = d.pick("f", "e"), d.pick(8, 16, 32, 64), d.pick(1, 2)
-    heads, step = shared * d.pick(1, 2, 3), d.pick("first", "later", "token")
+    heads, step = shared * d.pick(1, 2, 3), d.pick("first", "first", "later", "token")
     batch, count = (
         1 if step == "later" else d.pick(1, 2, 3),
         1 if step == "token" else d.pick(1, 2, 5),
@@ -32,7 +32,8 @@ def group_query(d):
         num_heads=heads, kv_num_heads=shared, do_rotary=d.pick(None, 0, 1, 1) if size > 8 else None
     )
     d.maybe(scale=d.pick(0.0, 0.2), softcap=d.pick(0.0, 0.0, 1.5), rotary_interleaved=d.pick(0, 1))
-    d.maybe(local_window_size=d.pick(-1, 1, 2, 4), smooth_softmax=d.pick(-1, 0, 0, 1))
+    d.maybe(smooth_softmax=d.pick(-1, 0, 0, 1))
+    d.set(local_window_size=d.pick(None, -1, 1, 2, 2, 4))
     d.maybe(causal=1, qk_output=0, k_quant_type="NONE", sliding_window_cache=0)
     is_packed = d.chance()
     for own in (heads + 2 * shared, 0, 0) if is_packed else (heads, shared, shared):
