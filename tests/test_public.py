@@ -26,7 +26,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BUILDER = "--tensorrt --plugin-library --cache-dir --no-cache --jobs -j --build-timeout --no-check"
 PLANNER = f"""{BUILDER} --shape --shapes --dim --min-shapes --minShapes --opt-shapes --optShapes --max-shapes
     --maxShapes --sample --strategy --min-block-size --exclude-op --exclude-node --exclude-tensor --cut-at
-    --input-only-op --precision --dequantize --tf32 --no-tf32 --kernels --device-profile --custom-op-library --json"""
+    --input-only-op --precision --float32-node --dequantize --narrow-float64 --tf32 --no-tf32 --kernels --device-profile --custom-op-library --json"""
 SESSION = "--input -i --device --device-id --custom-op-library --plugin-library"
 FLAGS = {
     "plan": PLANNER,
@@ -48,7 +48,7 @@ FIELDS = {
     "fallbacks": "node op reason detail",
     "summary": "engines engine_lower_bound gpu_flop_share transfer_bytes cache_hits transfers boundary_bytes predicted_latency_us predicted_cpu_latency_us",
     "signature": "inputs outputs frozen",
-    "settings": "strategy precision dequantize tf32 device_profile strict_nans",
+    "settings": "strategy precision dequantize tf32 device_profile strict_nans narrow_float64 calibration",
     "toolchain": "flavour version target platform",
     "advice": "text engines predicted_gain_us",
 }
@@ -86,7 +86,8 @@ def test_the_python_interface():
     assert (
         [field.name for field in dataclasses.fields(Options)]
         == """shapes min_shapes opt_shapes max_shapes dims samples strategy
-        min_block_size exclude_ops exclude_nodes exclude_tensors cut_at input_only_ops precision dequantize kernels tensorrt tf32
+        min_block_size exclude_ops exclude_nodes exclude_tensors cut_at input_only_ops precision float32_nodes dequantize
+        narrow_float64 kernels tensorrt tf32
         device_profile custom_op_libraries plugin_libraries cache_dir no_cache jobs build_timeout no_check""".split()
     )
 
@@ -141,6 +142,21 @@ def test_a_stored_format_1_bundle_opens_runs_and_rebuilds(tmp_path):
     with partitioner.InferenceSession(bundle, "cpu") as session:
         assert session.plan.blocks[0].checked == "none"
     assert partitioner.rebuild(bundle, tensorrt="rtx").blocks[0].checked != "none"
+    with simulated(bundle):
+        check("cuda")
+
+
+def test_a_stored_format_2_bundle_opens_runs_and_rebuilds(tmp_path):
+    """It has a scatter kernel, which format 1 lacks, between two engines."""
+
+    def check(device):
+        feed = {"x": f32([[1, 2], [3, -4], [-5, 6]]), "at": np.array([[0, 0], [0, 1], [1, 1]])}
+        with partitioner.InferenceSession(bundle, device) as session:
+            assert session.run(None, feed)[0].tolist() == [[-10, -11], [6, 5]]
+
+    bundle = shutil.copytree(ROOT / "tests/fixtures/format2.bundle", tmp_path / "bundle")
+    check("cpu")
+    assert partitioner.rebuild(bundle, tensorrt="rtx").to_dict()["format"] == 2
     with simulated(bundle):
         check("cuda")
 

@@ -35,6 +35,17 @@ def test_a_kernel_between_engines_keeps_the_tensors_on_the_gpu(build, backend):
     check(bundle, case.model, *[case.feed] * 4, backend=backend)
 
 
+def test_a_scatter_into_a_constant_needs_no_cpu_block(build):
+    text = """(float[3, 2] x, int64[3, 2] at) => (y) {
+        a = Neg(x) y = ScatterElements<reduction="max">(base, at, a)
+    }"""
+    proto = model(text, base=f32([[-9, -9], [1, 1]]))
+    feed = {"x": f32([[1, 2], [3, -4], [-5, 6]]), "at": np.array([[0, 0], [0, 1], [1, 1]])}
+    bundle, built = build(proto, samples=feed, kernels=True)
+    assert [block.device for block in built.blocks] == ["tensorrt", "cuda"]
+    check(bundle, proto, feed)
+
+
 def test_kernels_are_off_by_default_and_respect_exclusions(build):
     proto, shapes, _ = CASES["NonZero bool"]()
     for options in ({}, {"kernels": True, "exclude_op": "NonZero"}):

@@ -42,7 +42,9 @@ def _for_the_kernel(e: Emitter) -> NewValues | None:
         e.settled(e.make("Identity", v)) if v.const_value is not None or v in given[:index] else v
         for index, v in enumerate(given)
     ]
-    return [e.settled(e.amended(inputs)[0])] if e.nodes else None
+    if not e.nodes:
+        return None
+    return [e.settled(e.make(e.node.op_type, *inputs, **e.node.attributes))]
 
 
 def _by_one_hot(e: Emitter) -> NewValues:
