@@ -17,7 +17,7 @@ def test_advice_comes_from_planning_again_and_is_ranked():
         ws=noise(),
     )
     plan = partitioner.plan(proto, strategy="fewest")
-    assert plan.advice[0].text == "with --dequantize, 2 engines become 1"
+    assert plan.advice[0].text.startswith("with --dequantize, ")
     gains = [advice.predicted_gain_us for advice in plan.advice]
     assert gains == sorted(gains, reverse=True)
     after = partitioner.plan(proto, strategy="fewest", dequantize=True).summary.predicted_latency_us

@@ -6,7 +6,7 @@ from partitioner.kernels import operators
 from partitioner.kernels.compiler import compile_kernels
 from partitioner.measure.generated import detector
 from tests.support.kernel_cases import CASES
-from tests.support.models import assert_same, check, model, reference
+from tests.support.models import assert_same, check, f32, model, reference
 
 
 @pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 120])

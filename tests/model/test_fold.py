@@ -1,7 +1,7 @@
 """Folding constants and known branches."""
 
 from tests.support.models import check, i64, model, noise
-from tests.support.normalising import ops
+from tests.support.normalising import normalised, ops
 
 
 def test_constants_fold_but_never_random_or_huge_ones():
@@ -26,7 +26,8 @@ def test_constants_fold_but_never_random_or_huge_ones():
 
 def test_a_size_that_onnx_infers_wrongly_is_not_folded():
     text = "(float[B, S, H] x) => (y) { a = Attention<q_num_heads=2, kv_num_heads=2, softmax_precision=1>(x, x, x) s = Shape(a) y = Gather(s, last) }"
-    assert ops(model(text, 23, last=i64(2))) == ["Attention", "Shape", "Gather"]
+    prepared = normalised(model(text, 23, last=i64(2)), exclude_op="Attention")
+    assert [node.op_type for node in prepared.graph] == ["Attention", "Shape", "Gather"]
 
 
 def test_a_branch_whose_condition_is_known_is_folded(build):

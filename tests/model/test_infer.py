@@ -46,7 +46,7 @@ def test_a_contrib_operator_has_onnx_runtimes_types_and_ranks(call, feed, weight
     ports = ", ".join(f"{names[a.dtype.name]}{list(a.shape)} {n}" for n, a in feed.items())
     outputs, node = call.split(" = ", 1)
     proto = model(f"({ports}) => ({outputs}) {{ {outputs} = com.microsoft.{node} }}", **weights)
-    prepared = normalised(proto)
+    prepared = normalised(proto, exclude_node="*")  # so that no rule replaces it
     kinds = [prepared.kind(value) for value in prepared.graph.outputs]
     expected = reference(proto, feed)
     assert [numpy_type(kind.dtype) for kind in kinds] == [array.dtype for array in expected]

@@ -97,3 +97,13 @@ def test_a_node_that_breaks_the_builder_is_spelt_in_another_way(build, sabotage)
     assert block.device == "tensorrt" and "r" in {*plan.origins.values(), *block.nodes}
     assert not has_operator(onnx.load(bundle / block.model).graph, "Resize")
     check(bundle, proto, feed)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_a_dilated_pool_takes_an_axis_that_is_shorter_than_its_window(build, op):
+    text = (
+        f"(float[1, 1, N] x) => (y) {{ y = {op}<kernel_shape=[2], dilations=[3], strides=[3]>(x) }}"
+    )
+    bundle, plan = build(proto := model(text, 19), dims={"N": "2:8:9"})
+    assert not plan.fallbacks
+    assert check(bundle, proto, {"x": f32([[[-5, 7]]])})[0].tolist() == [[[-5]]]

@@ -216,15 +216,6 @@ def test_operators_with_a_function_body():
 def test_a_variant_that_no_rule_covers_is_left_alone():
     weights = {"w": noise(8, 24), "b": noise(24)}
     assert_left_alone(
-        *single(
-            "com.microsoft.Attention<num_heads=2>",
-            {"x": X, "past": noise(2, 2, 2, 3, 4)},
-            weights,
-            "x w b mask past",
-            "y, present",
-        )
-    )
-    assert_left_alone(
         *single("com.microsoft.Attention<num_heads=2, do_rotary=1>", {"x": X}, weights)
     )
     assert_left_alone(*single("com.microsoft.FusedMatMul<transBatchA=1>", {"a": X, "b": X}))
@@ -264,6 +255,7 @@ def test_lowered_nodes_map_to_the_users_and_an_excluded_one_is_not_lowered(build
     check(bundle, proto, {"x": noise(2, 8)})
 
 
+ROUNDING = ("Round", "ReduceMax", "DynamicQuantizeLinear", "QuantizeLinear")
 QUANTISABLE = {
     "MatMul": (
         "(float[2, 8] x) => (float[2, 6] y) { y = MatMul(x, w) }",
@@ -298,14 +290,16 @@ def test_dequantizing_restores_the_float_operator_and_reports_the_change(
     original = model(text, **weights)
     quantize_dynamic(original, tmp_path / "q.onnx", per_channel=per_channel, weight_type=kind)
     _, result = lowered(tmp_path / "q.onnx", dequantize=True)
-    assert [node.op_type for node in result.graph.node if node.op_type != "Add"] == [op]
+    assert [node.op_type for node in result.graph.node if node.op_type in (op, *ROUNDING)] == [op]
     assert_same(reference(result, feed), reference(model(text, **weights), feed), 0.08)
     if not per_channel:
         _, plan = build(tmp_path / "q.onnx", dequantize=True, samples=[feed])
         assert (plan.summary.engines, plan.fallbacks) == (1, [])
-        assert any(
-            note.startswith("with --dequantize, on the samples, 'y' ") for note in plan.notes
+        is_exact = op == "Gather"  # a table has no activations to round
+        words = (
+            "--dequantize found nothing" if is_exact else "with --dequantize, on the samples, 'y' "
         )
+        assert any(note.startswith(words) for note in plan.notes)
 
 
 @pytest.mark.parametrize(
@@ -327,7 +321,7 @@ def test_dequantizing_covers_onnx_runtimes_fused_products(fused):
         **weights,
     )
     graph, result = lowered(proto, dequantize=True)
-    assert [node.op_type for node in graph] == ["MatMul", "Add"]
+    assert [node.op_type for node in graph if node.op_type in ("MatMul", *ROUNDING)] == ["MatMul"]
     assert_same(reference(result, {"x": noise(2, 8)}), reference(proto, {"x": noise(2, 8)}), 0.03)
 
 

@@ -12,7 +12,7 @@ from partitioner.ops.registry import SPECS
 from partitioner.options import Options
 from partitioner.planning.refusals import Refusals
 from partitioner.shapes.facts import Facts
-from tests.support.models import check, f32, i64, model, noise, reasons
+from tests.support.models import check, engines, f32, i64, model, noise, reasons
 from tests.support.operators import ATTRIBUTES
 
 LOOP = """(float[2] x, int64 n) => (float[2] y, float[?, 2] all) {{
@@ -84,20 +84,6 @@ REFUSED = {
         "end early",
     ),
     "float64 cast": ("(float[2] x) => (y) { y = Cast<to=11>(x) }", 17, {}, "type", "float64"),
-    "uint8 by default": (
-        "(float[2] x) => (y) { y = QuantizeLinear(x, s) }",
-        17,
-        {"s": f32(0.1)},
-        "type",
-        "uint8",
-    ),
-    "uint8 zero point": (
-        "(float[2] x) => (y) { y = QuantizeLinear(x, s, z) }",
-        17,
-        {"s": f32(0.1), "z": np.uint8(0)},
-        "type",
-        "uint8",
-    ),
     "unknown rank": ("(float[N, 2] x) => (y) { y = Squeeze(x) }", 17, {}, "rank", "rank"),
     "rank 9": (
         "(float[1, 1, 1, 1, 1, 1, 1, 1, 2] x) => (y) { y = Relu(x) }",
@@ -106,7 +92,7 @@ REFUSED = {
         "rank",
         "rank 9",
     ),
-    "int16": ("(int16[2] x) => (y) { y = Abs(x) }", 17, {}, "type", "int16"),
+    "uint32": ("(uint32[2] x) => (y) { y = Abs(x) }", 17, {}, "type", "uint32"),
     "integer power": (
         "(int64[2] x) => (y) { y = Pow(x, x) }",
         17,
@@ -124,18 +110,11 @@ REFUSED = {
         "NonZero plugin",
     ),
     "by the builder": (
-        "(float[5000] x) => (y, i) { y, i = TopK(x, k) }",
-        17,
-        {"k": i64([4000])},
+        "(float[5000] x) => (y, i) { y, i = TopK<k=4000>(x) }",
+        9,
+        {},
         "operator",
-        "3840",
-    ),
-    "zero point": (
-        "(int8[2] x) => (y) { y = DequantizeLinear(x, s, z) }",
-        17,
-        {"s": f32(0.1), "z": np.int8(3)},
-        "operator",
-        "zero",
+        "Invalid TopK K",
     ),
 }
 
@@ -210,11 +189,13 @@ def test_the_vocabulary_names_only_real_operators_and_attributes():
     assert all(name in known[op] for op in ATTRIBUTES for name in SPECS["", op].ignored)
 
 
-@pytest.mark.parametrize(("most", "refused"), [(3840, False), (3841, True)])
-def test_a_k_that_can_pass_the_limit_of_an_engine_stays_on_the_cpu(most, refused):
+@pytest.mark.parametrize(("most", "in_passes"), [(3840, False), (3841, True)])
+def test_a_k_that_can_pass_the_limit_of_a_layer_takes_several_passes(most, in_passes):
     proto = model("(float[N] x) => (v, i) { k = Shape(x)  v, i = TopK(x, k) }")
     plan = partitioner.plan(proto, strategy="fewest", dims={"N": (16, 2048, most)})
-    assert any("3840" in fallback.detail for fallback in plan.fallbacks) == refused
+    assert [(block.device, "Loop" in block.ops) for block in plan.blocks] == [
+        ("tensorrt", in_passes)
+    ]
 
 
 WARP = '(float[1,1,4,4] x, float[1,2,2,2] g) => (y) {{ y = GridSample<mode="{}">(x, g) }}'
@@ -238,5 +219,6 @@ def test_a_fault_of_some_releases_counts_only_there(monkeypatch, text, opset, re
     for release in ("rtx 1.7.1", "classic 10.16.1", "classic 11.4.0"):
         monkeypatch.setattr(BuildPool, "toolchain", Toolchain(*release.split(), "sm_86", "linux"))
         plan = partitioner.plan(model(text, opset), strategy="fewest")
-        found += [release] * (reasons(plan).get("y") == "mistranslated")
+        given = {op for block in engines(plan) for op in block.ops}
+        found += [release] * given.isdisjoint({"GridSample", "Resize"})
     assert found == refused_by

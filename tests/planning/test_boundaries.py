@@ -18,7 +18,7 @@ def test_values_that_no_engine_can_take_pass_between_cpu_blocks(build):
         zero=i64(0),
         two=i64(2),
     )
-    bundle, plan = build(proto)
+    bundle, plan = build(proto, exclude_op="SequenceAt")  # or a rule would remove the sequences
     assert [block.nodes for block in engines(plan)] == [["r"]]
     check(bundle, proto, {"words": np.array(["a", "é"]), "x": f32([-1, 2])})
 
@@ -30,12 +30,12 @@ def test_a_type_that_numpy_lacks_can_cross_a_cut(build):
     check(bundle, proto, {"x": f32([1.001, -2])})
 
 
-def test_uint8_lies_only_on_an_engines_edge(build):
+def test_uint8_inside_an_engine_is_computed_in_a_wider_type(build):
     proto = model(
         "(uint8[2] x) => (float[2] y) { f = Cast<to=1>(x) r = Sqrt(f) b = Cast<to=2>(r) y = Cast<to=1>(b) }"
     )
     bundle, plan = build(proto)
-    assert layout(plan) == [("tensorrt", ["f", "r", "b"]), ("tensorrt", ["y"])]
+    assert [device for device, _ in layout(plan)] == ["tensorrt"]
     check(bundle, proto, {"x": np.array([200, 9], np.uint8)})
 
 

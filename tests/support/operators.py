@@ -15,6 +15,6 @@ SWEPT = {
 
 
 def without_rules(ops):
-    """Entries with no mend and no refusal, to put in place of the real ones."""
-    bare = {"mends": (), "refusals": ()}
+    """Entries with no mend, refusal or respelling, to put in place of the real ones."""
+    bare = {"mends": (), "refusals": (), "respelling": None}
     return {("", op): dataclasses.replace(SPECS["", op], **bare) for op in ops}

@@ -105,31 +105,48 @@ def _dilated(e: Emitter) -> NewValues | None:
     e.needs_opset(11)
     x, dtype = e.input(0), e.float_type()
     if op == "MaxPool":
-        return [_over_taps(e, x, "Max", e.number(float(np.finfo(dtype).min)))]
+        lowest = e.number(float(np.finfo(dtype).min))
+        return [_over_taps(e, x, "Max", lowest, lowest)]
     x, zero = e.cast(x, ir.DataType.FLOAT), e.const(0, np.float32)
     if op == "LpPool":
         power, root = (e.const(float(e.attribute("p", 2)) ** sign, np.float32) for sign in (1, -1))
-        y = e.make("Pow", _over_taps(e, e.make("Pow", e.make("Abs", x), power), "Add", zero), root)
+        terms = e.make("Pow", e.make("Abs", x), power)
+        y = e.make("Pow", _over_taps(e, terms, "Add", zero, zero), root)
     else:
         one = e.const(1, np.float32)
         ones = e.make(
             "Expand", one, e.vector(1, 1, *(e.size(x, 2 + n) for n in range(len(dilations))))
         )
-        counts = _over_taps(e, ones, "Add", one if e.attribute("count_include_pad") else zero)
-        y = e.make("Div", _over_taps(e, x, "Add", zero), e.make("Max", counts, one))
+        counts = _over_taps(e, ones, "Add", one if e.attribute("count_include_pad") else zero, zero)
+        y = e.make("Div", _over_taps(e, x, "Add", zero, zero), e.make("Max", counts, one))
     return [e.cast(y, e.dtype(e.input(0)))]
 
 
-def _over_taps(e: Emitter, x: ir.Value, op: str, padding: ir.Value) -> ir.Value:
+def _over_taps(e: Emitter, x: ir.Value, op: str, padding: ir.Value, neutral: ir.Value) -> ir.Value:
     kernel, dilations = e.attribute("kernel_shape"), e.attribute("dilations")
     strides, count = e.attribute("strides") or [1] * len(kernel), len(kernel)
     if e.attribute("auto_pad") != "VALID" and any(pads := list(e.attribute("pads", ()))):
         x = e.make("Pad", x, e.const([0, 0, *pads[:count], 0, 0, *pads[count:]]), padding)
     for axis, (size, dilation, stride) in enumerate(zip(kernel, dilations, strides, strict=True)):
+        extent, known = (size - 1) * dilation + 1, e.dims(e.input(0))[2 + axis]
+        if stride > 1 and (known is None or known < extent):
+            x = _up_to_a_window(e, x, 2 + axis, extent, stride, neutral)
         ends = [(tap + 1 - size) * dilation or END for tap in range(size)]
         taps = [e.slice(x, 2 + axis, tap * dilation, ends[tap], stride) for tap in range(size)]
         x = reduce(lambda one, other: e.settled(e.make(op, one, other)), taps)
     return x
+
+
+def _up_to_a_window(
+    e: Emitter, x: ir.Value, axis: int, extent: int, stride: int, neutral: ir.Value
+) -> ir.Value:
+    """ONNX Runtime still pools an axis that falls short of the window by less than a stride."""
+    rank, none = e.rank(e.input(0)), e.const(0)
+    lack = e.make("Sub", e.const(extent), e.size(x, axis))
+    counts = e.make("And", e.make("Greater", lack, none), e.make("Less", lack, e.const(stride)))
+    pads: list[int | ir.Value] = [0] * (2 * rank)
+    pads[rank + axis] = e.make("Where", counts, lack, none)
+    return e.make("Pad", x, e.vector(*pads), neutral)
 
 
 def _odd_norm(e: Emitter) -> NewValues | None:

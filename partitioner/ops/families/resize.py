@@ -13,7 +13,7 @@ from partitioner.engines.request import Inexact
 from partitioner.graph.nodes import attribute, constant, operand, producer
 from partitioner.graph.symbolic import Unknowable, floor, lo, monotone
 from partitioner.ops import rewrites
-from partitioner.ops.emit import Declined, Emitter, NewValues, require
+from partitioner.ops.emit import FLOATS, Declined, Emitter, NewValues, require
 from partitioner.ops.operands import Operands, Shapes, SizeOperands
 from partitioner.ops.resize_gathers import exact_positions, resized_by_gathers
 from partitioner.ops.resize_matrices import resized_by_matrices
@@ -84,7 +84,7 @@ def _new_mode_names(x: Operands) -> str | None:
 
 def _respelt(e: Emitter) -> NewValues:
     """Gathers serve any size. Other forms need fixed sizes, for their matrices."""
-    e.float_type()
+    require(e.dtype(e.input(0)) in FLOATS, "it does not resize float32 or float16")
     policy = e.attribute("keep_aspect_ratio_policy", "stretch")
     require(policy == "stretch", f"the rule does not cover keep_aspect_ratio_policy={policy!r}")
     if (
