@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 
 from partitioner import limits
 from partitioner.errors import OptionError, PartitionerError
+from partitioner.protos import nodes_in
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -253,3 +254,10 @@ def _plain(error: Exception) -> str:
         r"/\S+\.(?:cc|h):\d+ (?:[^()]*onnxruntime::[^()]*\([^()]*\)(?: const)? )?", "", text
     )
     return " ".join(text.split())
+
+
+def threads_for(model: onnx.ModelProto, wanted: int = 0) -> int:
+    """On several threads, a ScatterND with a reduction loses updates that go to one place."""
+    scatters = (node for node in nodes_in(model) if node.op_type == "ScatterND")
+    reduces = any(attribute.s != b"none" for node in scatters for attribute in node.attribute)
+    return 1 if reduces else wanted

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from partitioner.bundle.format import Plan, all_blocks
-from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel, to_numpy
+from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel, threads_for, to_numpy
 from partitioner.errors import FeedError, ModelError
 from partitioner.graph.extract import extract
 from partitioner.graph.weights import WeightStore
@@ -33,6 +33,7 @@ class Reference:
     def __init__(
         self, model: Source, feed: Feed, config: OrtConfig, tensors: list[str] | None = None
     ) -> None:
+        config = dataclasses.replace(config, threads=threads_for(load(model), config.threads))
         self.model, self._feed, self._config, self._tensors = model, feed, config, tensors
         self._session = self._open(config)
         self.results = self._run(self._session)

@@ -11,13 +11,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import msgspec
+import onnx
 
 from partitioner.building.pool import BuildPool
 from partitioner.building.rebuild import request_of
 from partitioner.bundle.format import Block, Plan
 from partitioner.bundle.reader import MODELS, Bundle
 from partitioner.engines.network.graph import Rounding
-from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel
+from partitioner.engines.onnx_runtime import OrtConfig, OrtError, OrtModel, threads_for
 from partitioner.errors import DeviceError
 from partitioner.kernels.device import open_device
 from partitioner.notes import Warner
@@ -65,9 +66,11 @@ class Stepper(contextlib.ExitStack):
         return HostLane(whole, stand_in, Warner(silent=True)).run(Call(feed), Record("", {}, {}))
 
     def twin(self, block: Block, inputs: Feed, *, optimise: bool = False) -> list[Any]:
-        bundle, config = self.bundle, OrtConfig(self._custom_ops, optimise=optimise)
+        model = self.bundle.model(block)
+        threads = threads_for(onnx.ModelProto.FromString(model))
+        config = OrtConfig(self._custom_ops, optimise=optimise, threads=threads)
         try:
-            return OrtModel(bundle.model(block), config, bundle.folder(block)).run(inputs)
+            return OrtModel(model, config, self.bundle.folder(block)).run(inputs)
         except OrtError as error:
             raise feed_error(block, error) from error
 

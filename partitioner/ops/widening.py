@@ -82,6 +82,9 @@ def small_integers(e: Emitter) -> NewValues | None:
     if op == "Resize":
         require(e.attribute("mode", "nearest") == "nearest", "it interpolates integers")
         require(not e.attribute("extrapolation_value"), "it extrapolates integers")
+    if op == "MaxPool" and e.attribute("auto_pad", "").startswith("SAME"):
+        steps = zip(e.attribute("strides", ()), e.attribute("kernel_shape"), strict=False)
+        require(all(stride <= size for stride, size in steps), "its padding can be negative")
     e.needs_opset(10)
     e.exact, moves = True, op in SELECTING
     if (

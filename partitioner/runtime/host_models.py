@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 
 from partitioner.backends import ONNX_RUNTIME
@@ -19,6 +20,7 @@ from partitioner.engines.onnx_runtime import (
     OrtModel,
     Weights,
     available_providers,
+    threads_for,
 )
 from partitioner.errors import BundleError, DeviceError, FeedError
 from partitioner.locks import Guard
@@ -80,13 +82,18 @@ class HostModels:
 
         return self._models.get(block.id) or self._guard.run(load_once)
 
+    def _threads_of(self, block: Block) -> int:
+        if block.id not in self._threaded:
+            return 1
+        return threads_for(onnx.ModelProto.FromString(self._bundle.model(block)), self._threads)
+
     def _load(self, block: Block) -> OrtModel:
         bundle, plan = self._bundle, self._bundle.plan
         cuda = self.on_cuda and not block.backend.on_gpu
         config = OrtConfig(
             self._custom_ops,
             providers=((CUDA, {"device_id": self._cuda_index}), CPU) if cuda else (CPU,),
-            threads=self._threads if block.id in self._threaded else 1,
+            threads=self._threads_of(block),
             shares_cores=len(plan.blocks) > 1 or bool(plan.blocks[0].branches),
         )
         weights: Weights = bundle.folder(block)

@@ -37,7 +37,7 @@ def test_a_kernel_between_engines_keeps_the_tensors_on_the_gpu(build, backend):
 
 def test_a_scatter_into_a_constant_needs_no_cpu_block(build):
     text = """(float[3, 2] x, int64[3, 2] at) => (y) {
-        a = Neg(x) y = ScatterElements<reduction="max">(base, at, a)
+        a = Floor(x) y = ScatterElements<reduction="max">(base, at, a)
     }"""
     proto = model(text, base=f32([[-9, -9], [1, 1]]))
     feed = {"x": f32([[1, 2], [3, -4], [-5, 6]]), "at": np.array([[0, 0], [0, 1], [1, 1]])}

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from partitioner import InferenceSession
+from partitioner.bundle.reader import Bundle
+from partitioner.runtime.host_models import HostModels
 from tests.support.models import (
     f32,
     model,
@@ -59,3 +61,13 @@ def test_eight_threads_get_their_own_results_and_keep_them(build, gpu, device):
         results = list(threads.map(lambda x: session.run(None, {"x": x})[0], inputs))
         assert sum(type(item).__name__ == "Stream" for item in gpu.handles.values()) <= 3
     assert all((y == -2 * (x + 1)).all() for x, y in zip(inputs, results, strict=True))
+
+
+@pytest.mark.parametrize(("reduction", "threads"), [("none", 4), ("add", 1)])
+def test_a_scatter_that_would_lose_updates_gets_one_thread(build, reduction, threads):
+    text = f"""(float[9, 64] x, int64[200000, 1] at, float[200000, 64] new) => (y) {{
+        y = ScatterND<reduction="{reduction}">(x, at, new)
+    }}"""
+    path, plan = build(model(text), exclude_op="ScatterND")
+    session = HostModels(Bundle(path), (), 4).of(plan.blocks[0]).session
+    assert session.get_session_options().intra_op_num_threads == threads
