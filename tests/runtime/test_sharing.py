@@ -9,11 +9,19 @@ from types import SimpleNamespace
 import pytest
 from cuda.bindings.driver import CUresult
 
-from partitioner import BundleError, DeviceError, InferenceSession, PartitionerWarning
+from partitioner import (
+    BundleError,
+    DeviceError,
+    InferenceSession,
+    InternalError,
+    PartitionerError,
+    PartitionerWarning,
+)
 from partitioner.bundle.cache import Cache
 from partitioner.engines.onnx_runtime import CPU, CUDA, OrtError, OrtModel
 from partitioner.runtime import gpu_code, host_models, lane_pool
 from partitioner.runtime.lane_pool import LanePool
+from partitioner.runtime.schedule import Schedule
 from tests.support.models import model, noise
 from tests.support.runtime_cases import (
     KERNELS,
@@ -151,3 +159,30 @@ def test_a_model_that_does_not_load_gets_the_remedy_for_its_cause(
     monkeypatch.setattr(host_models, "OrtModel", refuse)
     with pytest.raises(BundleError, match=f"cannot load block b0: {words}; .*{remedy}"):
         InferenceSession(chain_bundle, "cpu")
+
+
+class TestInsideACall:
+    """As from a signal handler, or from a custom operator."""
+
+    @staticmethod
+    def run_with(session, monkeypatch, inside):
+        real = Schedule.run
+        monkeypatch.setattr(Schedule, "run", lambda *own: (inside(), real(*own))[1])
+        run_and_compare(session, 2)
+
+    def test_a_call_that_would_wait_for_itself_is_an_error(self, chain, monkeypatch):
+        with (
+            InferenceSession(chain, "cpu", max_concurrency=1) as session,
+            pytest.raises(PartitionerError, match="raise max_concurrency"),
+        ):
+            self.run_with(session, monkeypatch, lambda: run_and_compare(session, 2))
+
+    def test_closing_lets_the_call_finish_and_refuses_the_next(self, chain, monkeypatch):
+        with InferenceSession(chain, "cpu") as session:
+            self.run_with(session, monkeypatch, session.close)
+            with pytest.raises(PartitionerError, match="closed"):
+                run_and_compare(session, 2)
+
+    def test_a_slip_of_ours_is_an_internal_error(self, chain, monkeypatch):
+        with InferenceSession(chain, "cpu") as session, pytest.raises(InternalError):
+            self.run_with(session, monkeypatch, lambda: {}["absent"])
