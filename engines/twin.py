@@ -77,12 +77,15 @@ class Twin:
             alone.output[:] = [name and alias[name] for name in node.output]
         feed = {}
         for name, array in operands.items():
-            if name in self.constants and self.constants[name].data_type == onnx.TensorProto.INT4:
-                model.graph.initializer.append(self.constants[name])  # NumPy cannot feed it
+            # NumPy cannot feed int4, and a Scan needs the shapes that follow from its constants.
+            held = self.constants.get(name)
+            if held is not None and (held.data_type == onnx.TensorProto.INT4 or has_body(node)):
+                model.graph.initializer.append(held)
                 model.graph.initializer[-1].name = alias[name]
                 continue
             dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-            model.graph.input.append(onnx.helper.make_tensor_value_info(alias[name], dtype, None))
+            shape = [None] * array.ndim if has_body(node) else None  # a Scan needs the ranks
+            model.graph.input.append(onnx.helper.make_tensor_value_info(alias[name], dtype, shape))
             feed[alias[name]] = np.asarray(array, order="C")
         model.graph.output.extend(onnx.ValueInfoProto(name=alias[name]) for name in outputs)
         if (key := model.SerializeToString()) not in self._sessions:

@@ -12,21 +12,36 @@ from partitioner.graph.model import Model
 from partitioner.graph.nodes import name_of
 from partitioner.graph.weights import WeightStore
 from partitioner.model.int8 import Calibration, quantisable
+from partitioner.notes import Warner
 from partitioner.options import Options
 from partitioner.paths import libraries
-from partitioner.shapes.observe import Trial, Wanted, observe
+from partitioner.shapes.observe import Trial, Wanted, observe, sample_error
 from partitioner.tensors.feeds import read_feed
 
 
-def calibrate(model: Model, options: Options, store: WeightStore, ort: Opener) -> Calibration:
-    """A product whose activations were all 0, or not finite, has no range and stays in float32."""
+def calibrate(
+    model: Model, options: Options, store: WeightStore, ort: Opener, warner: Warner
+) -> Calibration:
+    """A product whose activations were all 0 has no range and stays in float32."""
     samples = [read_feed(sample, model.signature) for sample in options.samples]
     products, trials = quantisable(model), [Trial(sample, generated=False) for sample in samples]
     wanted = Wanted(set(products.values()), peaks=True)
     seen = observe(model, trials, wanted, store, libraries(options.custom_op_libraries), ort)
     for run, words in seen.failures.items():
-        raise FeedError(f"the model fails on sample {run + 1}: {words}; correct the sample")
+        raise sample_error(run + 1, words)
     peaks = dict(seen.peaks)
     for value in set(model.graph.inputs).intersection(products.values()):
         peaks[value] = float(np.max([np.abs(s[name_of(value)]).max(initial=0) for s in samples]))
-    return {name: peaks[x] for name, x in products.items() if 0 < peaks.get(x, 0) < math.inf}
+    found = {name: peaks.get(x, 0) for name, x in products.items()}
+    for name, peak in found.items():
+        if not math.isfinite(peak):
+            raise FeedError(
+                f"on the samples, {name!r} reads NaN or infinity, which int8 has no range for; "
+                "correct the samples, or exempt the node with --float32-node"
+            )
+    if idle := [name for name, peak in found.items() if not peak]:
+        warner.warn(
+            f"on the samples, {len(idle)} of {len(found)} products, such as {idle[0]!r}, read only "
+            "zeros and stay in float32; calibrate on samples like your real inputs"
+        )
+    return {name: peak for name, peak in found.items() if peak}

@@ -59,10 +59,12 @@ def run_stages(
     model = normalise(source, options, ort, fold=fold, respelt=respelt)
     for words in model.selection.unmatched:
         warner.warn(words)
+    if options.float32_nodes and options.precision == "fp32":
+        warner.warn("--float32-node has no effect without --precision fp16 or int8")
     calibration: Calibration = {}
     if options.precision == "int8":
         warner.progress("Calibrating on the samples")
-        if calibration := calibrate(model, options, store, ort):
+        if calibration := calibrate(model, options, store, ort, warner):
             quantised = quantised_model(source, model, calibration)
             model = renormalise(model, quantised, options, ort, fold=fold, respelt=respelt)
 

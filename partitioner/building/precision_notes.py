@@ -19,6 +19,8 @@ from partitioner.planning.writer import OnnxWriter
 from partitioner.tensors.compare import EXACT, compare
 from partitioner.tensors.loss import loss
 
+_INT8_SCOPE = "; it quantises only products with constant float32 weights that no flag exempts"
+
 
 def quantisation_notes(layout: Layout) -> list[Note]:
     nodes = list(walk(node for group in layout.engines for node in group.own_nodes))
@@ -64,7 +66,8 @@ def loss_notes(
     if not (flags := " and ".join(flag for flag, given in asked.items() if given)):
         return []
     if not (writer.facts.model.lossy or calibration):
-        return [Note(Topic.PRECISION, f"{flags} found nothing to change")]
+        scope = _INT8_SCOPE * (options.precision == "int8")
+        return [Note(Topic.PRECISION, f"{flags} found nothing to change{scope}")]
     config = OrtConfig(libraries(options.custom_op_libraries), optimise=False)
     return [Note(Topic.PRECISION, _effect(flags, source, writer, config, ort))]
 

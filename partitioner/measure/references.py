@@ -45,6 +45,9 @@ class Reference:
             yield self._run(self._session), "ONNX Runtime differs from itself between runs"
         plain = self._open(dataclasses.replace(self._config, optimise=False))
         yield self._run(plain), "ONNX Runtime differs from itself, with its optimiser off,"
+        if "DynamicQuantizeLSTM" in ops:  # each thread quantises its own part of the batch
+            alone = self._open(dataclasses.replace(self._config, threads=1))
+            yield self._run(alone), "ONNX Runtime differs from itself, on one thread,"
         if any("Quant" in op or "Integer" in op or op.startswith("Q") for op in ops):
             other = dataclasses.replace(self._config, saturates=not self._config.saturates)
             yield (
@@ -60,7 +63,7 @@ class Reference:
         except OrtError as error:
             raise ModelError(
                 f"ONNX Runtime cannot load the model: {error}; name the model that the bundle was "
-                "built from"
+                "built from, and mend it if that is the one"
             ) from error
 
     def _run(self, session: OrtModel) -> Results:

@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import onnx_ir as ir
 from onnx_ir import DataType
 
@@ -15,6 +17,7 @@ from partitioner.ops.emit import FLOATS, Emitter, NewValues
 _POINTWISE = """Abs Add And Cast Ceil Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater
     GreaterOrEqual HardSigmoid HardSwish Identity LeakyRelu Less LessOrEqual Log Max Min Mul Neg Not
     Or Pow Reciprocal Relu Round Sigmoid Sign Sin Softplus Sqrt Sub Tanh Where Xor""".split()
+_FARTHEST = 64  # steps between a mask or its data and the value that shapes both
 _DEEPEST = 24  # steps between a selection and its assignment
 
 
@@ -53,24 +56,40 @@ def _origin(e: Emitter, value: ir.Value | None) -> ir.Value | None:
 
 
 def _keeps_shape(e: Emitter, expand: ir.Node) -> bool:
-    source, shape = expand.inputs[0], producer(expand.inputs[1], "Shape")
+    source, result = expand.inputs[0], expand.outputs[0]
     assert source is not None
     if (sizes := e.kind(source).static) is not None:
-        return sizes == e.kind(expand.outputs[0]).static
-    return bool(shape and not shape.attributes and shape.inputs[0] in _alike_in_shape(e, source))
+        return sizes == e.kind(result).static
+    return _same_shape(e, source, result)
 
 
-def _alike_in_shape(e: Emitter, value: ir.Value | None) -> set[ir.Value | None]:
-    """The value, and those that it is computed from with no broadcasting."""
-    found = {value}
-    while (step := producer(value, "Expand", *_POINTWISE)) is not None:
-        operands = {own for own in step.inputs if own and e.kind(own).dims != ()}
-        if step.op_type == "Expand" and _keeps_shape(e, step):
-            operands = {step.inputs[0]} if step.inputs[0] else set()
-        if len(operands) != 1:
-            break
-        found.add(value := operands.pop())
-    return found
+def _same_shape(e: Emitter, one: ir.Value, other: ir.Value) -> bool:
+    """Whether both take their shape from one earlier value."""
+
+    @cache
+    def source_of(value: ir.Value, depth: int) -> ir.Value:
+        step = producer(value, "Expand", *_POINTWISE) if depth else None
+        operands = {source_of(own, depth - 1) for own in _shaped_by(e, step)} if step else set()
+        return operands.pop() if len(operands) == 1 else value
+
+    return source_of(one, _FARTHEST) is source_of(other, _FARTHEST)
+
+
+def _shaped_by(e: Emitter, step: ir.Node) -> list[ir.Value]:
+    """The operands whose shapes decide the result's. Exporters expand a mask to its data."""
+    operands = [own for own in step.inputs if own and e.kind(own).dims != ()]
+    if step.op_type != "Expand":
+        return operands
+    shape = producer(step.inputs[1], "Shape")
+    if shape is None or attribute(shape, "start") or "end" in shape.attributes:
+        return []
+    source, like = step.inputs[0], shape.inputs[0]
+    assert source is not None and like is not None
+    before, after = e.kind(source).dims, e.kind(like).dims
+    if before is None or after is None or len(before) > len(after):
+        return []
+    pairs = zip(reversed(before), reversed(after), strict=False)
+    return [like] if all(old in (1, new) or new not in (1, None) for old, new in pairs) else []
 
 
 def _spans(e: Emitter, mask: ir.Value, data: ir.Value) -> bool:
@@ -78,7 +97,7 @@ def _spans(e: Emitter, mask: ir.Value, data: ir.Value) -> bool:
     sizes, dims = e.kind(mask).static, e.kind(data).dims
     if sizes is not None and dims is not None and sizes == dims[: len(sizes)]:
         return True
-    return not _alike_in_shape(e, mask).isdisjoint(_alike_in_shape(e, data))
+    return _same_shape(e, mask, data)
 
 
 def _same(e: Emitter, one: ir.Value | None, other: ir.Value | None, depth: int = 4) -> bool:
@@ -95,6 +114,13 @@ def _same(e: Emitter, one: ir.Value | None, other: ir.Value | None, depth: int =
     return alike and all(
         _same(e, *pair, depth - 1) for pair in zip(a.inputs, b.inputs, strict=True)
     )
+
+
+def _fill_of(e: Emitter, value: ir.Value | None) -> ir.Value | None:
+    """The scalar that the value only repeats, if there is one."""
+    while (step := producer(value, "Expand", "Reshape")) is not None:
+        value = step.inputs[0]
+    return value if value is not None and e.kind(value).dims == () else None
 
 
 class _Everywhere:
@@ -116,6 +142,8 @@ class _Everywhere:
         e, dims = self._e, self._e.kind(value).dims
         if dims is not None and (len(dims) <= self._inner or dims == (1,)):
             return value  # it broadcasts over the selection
+        if (fill := _fill_of(e, value)) is not None:
+            return fill
         step = producer(value, "GatherND", "Expand", "Reshape", "Slice", *_POINTWISE)
         if step is None:
             return None

@@ -58,8 +58,10 @@ def spread(e: Emitter, factor: ir.Value, grid: Grid, x: ir.Value | None = None) 
     return e.reshape(wide, -1, *[1] * behind)
 
 
-def is_symmetric(e: Emitter, dtype: int, grid: Grid) -> bool:
+def is_symmetric(e: Emitter, x: ir.Value, dtype: int, grid: Grid) -> bool:
     """Whether TensorRT's int8 has the same meaning, and the user has not asked for floats."""
+    if e.kind(x).dims == ():
+        return False  # TensorRT would make it a vector
     zero = np.zeros(1) if grid.zero is None else constant(grid.zero)
     centred = zero is not None and (zero == (128 if dtype == DataType.UINT8 else 0)).all()
     wanted = dtype in BYTES and not grid.block and not e.around.options.dequantize
@@ -94,7 +96,7 @@ def dequantised(e: Emitter, x: ir.Value, grid: Grid) -> ir.Value:
     dtype = e.dtype(x)
     require(dtype in (*SMALL_INTEGERS, DataType.INT32), f"{x.name!r} is {e.kind(x)}")
     e.exact = not e.around.options.dequantize
-    if is_symmetric(e, dtype, grid) and (signed := _signed(e, x)) is not None:
+    if is_symmetric(e, x, dtype, grid) and (signed := _signed(e, x)) is not None:
         plain = is_plain_scale(e, grid)
         y = _int8_step(e, "DequantizeLinear", signed, grid if plain else Grid(None, None))
         if plain:
@@ -131,7 +133,7 @@ def quantised(
     e.needs_opset(11)
     e.lossy |= e.around.options.dequantize and x.const_value is None
     e.exact = not e.lossy
-    symmetric = is_symmetric(e, dtype, grid)
+    symmetric = is_symmetric(e, x, dtype, grid)
     plain = symmetric and is_plain_scale(e, grid)
     if grid.scale is not None and not plain:
         x = e.make("Div", x, spread(e, grid.scale, grid, x))

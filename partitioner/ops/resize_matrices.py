@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from partitioner.engines.onnx_runtime import OrtConfig, OrtError
 from partitioner.graph.extract import write_attributes
-from partitioner.graph.nodes import constant, producer
+from partitioner.graph.nodes import attribute, constant, producer
 from partitioner.ops.emit import Declined, Emitter, NewValues, require
 
 _LONGEST = 4096  # an axis; its matrix grows with the square
@@ -59,6 +59,7 @@ def _targets(e: Emitter, operand: ir.Value) -> list[Any]:
     if head is None or len(head.inputs) != 2 or e.attribute("axes"):
         raise Declined("its sizes are not fixed")
     kept = leading_sizes(head.inputs[0], e.input(0))
+    require(kept, "its sizes are not fixed")
     return [*[None] * kept, *e.array(head.inputs[1]).tolist()]
 
 
@@ -105,6 +106,9 @@ def _applied(
 
 def leading_sizes(value: ir.Value | None, x: ir.Value) -> int:
     """`count`, if the value is `Shape(x)[:count]`, as exporters write the axes that they keep."""
+    if (shape := producer(value, "Shape")) is not None:
+        is_head = shape.inputs[0] is x and not attribute(shape, "start")
+        return max(int(attribute(shape, "end", 0)), 0) if is_head else 0
     part = producer(value, "Slice")
     shape = None if part is None else producer(part.inputs[0], "Shape")
     if part is None or shape is None or shape.inputs[0] is not x or shape.attributes:

@@ -26,6 +26,7 @@ SELECTING = frozenset(
     Reshape Resize Shape Sign Size Slice SpaceToDepth Split Squeeze Tile TopK Transpose Trilu
     Unsqueeze Where""".split()
 )
+_EXACT_SCALES = 2.0 ** np.arange(-3, 4)
 WRAPPING = frozenset("Abs Add Div Mod Mul Neg Sub".split())
 # TensorRT passes quantised int8 through these, between a QuantizeLinear and a DequantizeLinear.
 _CARRYING = frozenset("Flatten Identity Reshape Shape Size Squeeze Transpose Unsqueeze".split())
@@ -79,8 +80,10 @@ def small_integers(e: Emitter) -> NewValues | None:
         return None
     if op in _CARRYING and _is_tensorrt_int8(e, small[0]):
         return None
+    interpolates = op == "Resize" and e.attribute("mode", "nearest") != "nearest"
     if op == "Resize":
-        require(e.attribute("mode", "nearest") == "nearest", "it interpolates integers")
+        words = "it interpolates integers, and not linearly at scales that are powers of two"
+        require(not interpolates or _interpolates_exactly(e), words)
         require(not e.attribute("extrapolation_value"), "it extrapolates integers")
     if op == "MaxPool" and e.attribute("auto_pad", "").startswith("SAME"):
         steps = zip(e.attribute("strides", ()), e.attribute("kernel_shape"), strict=False)
@@ -104,11 +107,27 @@ def small_integers(e: Emitter) -> NewValues | None:
     }
     inputs = [value and wide.get(value, value) for value in node.inputs]
     results = e.make_many(op, inputs, dict(node.attributes), len(node.outputs))
+    if interpolates and not e.lossy:  # ONNX Runtime drops the fraction
+        results = [e.cast(e.cast(results[0], DataType.INT32), DataType.FLOAT)]
     back = narrowed if moves else wrapped
     return [
         back(e, new, e.dtype(old)) if e.dtype(old) in SMALL_INTEGERS else new
         for old, new in zip(node.outputs, results, strict=True)
     ]
+
+
+def _interpolates_exactly(e: Emitter) -> bool:
+    """Otherwise a sum that falls just short of a whole number would lose a whole step."""
+    transformation = e.attribute("coordinate_transformation_mode", "half_pixel")
+    if e.attribute("mode") != "linear" or e.attribute("antialias") or e.attribute("axes"):
+        return False
+    scales = constant(e.optional(2 if e.opset >= 11 else 1))
+    if (sizes := constant(e.optional(3))) is not None and sizes.size:
+        scales = sizes / np.maximum(e.static(e.input(0), np.s_[:]), 1)
+    plain = transformation in ("half_pixel", "pytorch_half_pixel", "asymmetric")
+    stretches = e.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
+    exact = scales is not None and scales.size and np.isin(scales, _EXACT_SCALES).all()
+    return bool(plain and stretches and exact)
 
 
 def _is_tensorrt_int8(e: Emitter, value: ir.Value | None) -> bool:

@@ -128,9 +128,10 @@ class _Placer:
                 continue
             subject = "it" if trade.nodes == 1 else f"its group of {trade.nodes} nodes"
             more = "" if trade.price >= trade.saving else ", and would split other blocks"
+            verb, amount = "save" if trade.saving >= 0 else "lose", abs(trade.saving) / 1e3
             found[scope.nodes[index]] = Rejection(
                 Reason.UNPROFITABLE,
-                f"on the GPU {subject} would save a predicted {trade.saving / 1e3:.1f} us of "
+                f"on the GPU {subject} would {verb} a predicted {amount:.1f} us of "
                 f"compute, and add {trade.price / 1e3:.1f} us of copies and launches{more}",
             )
         return found

@@ -93,7 +93,10 @@ class Refusals:
         if not kind.known:
             return f"the type of {value.name!r} is unknown"
         if kind.dtype == ir.DataType.DOUBLE:
-            return f"{value.name!r} is float64, which TensorRT would compute as float32"
+            return (
+                f"{value.name!r} is float64, which TensorRT would compute as float32; "
+                "--narrow-float64 allows that, except at the model's inputs and outputs"
+            )
         if kind.dtype == ir.DataType.INT8 and Trait.TAKES_INT8 not in spec.traits:
             return f"{value.name!r} is int8, which TensorRT takes only as quantised data"
         if kind.dtype in ENGINE_TYPES or (spec.also_takes and spec.also_takes(value, kind.dtype)):

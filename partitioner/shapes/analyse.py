@@ -7,7 +7,6 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from partitioner import limits
 from partitioner.engines.onnx_runtime import Opener
-from partitioner.errors import FeedError
 from partitioner.graph.model import Model
 from partitioner.graph.nodes import walk
 from partitioner.graph.weights import WeightStore
@@ -16,7 +15,7 @@ from partitioner.options import Options
 from partitioner.paths import libraries
 from partitioner.shapes.facts import Facts
 from partitioner.shapes.inputs import input_ranges
-from partitioner.shapes.observe import Observations, Trial, Wanted, observe
+from partitioner.shapes.observe import Observations, Trial, Wanted, observe, sample_error
 from partitioner.shapes.propagate import Propagation, size_operands
 from partitioner.tensors.feeds import read_feed
 from partitioner.tensors.ranges import Range
@@ -81,7 +80,7 @@ def _blame_samples(seen: Observations, trials: Sequence[Trial], samples: Sequenc
     for run, words in seen.failures.items():
         for number, sample in enumerate(samples, 1):
             if trials[run].feed is sample:
-                raise FeedError(f"the model fails on sample {number}: {words}; correct the sample")
+                raise sample_error(number, words)
 
 
 def _caveats(seen: Observations, *, guessed_sizes: bool, guessed_peaks: bool) -> Iterator[Note]:

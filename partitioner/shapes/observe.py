@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from partitioner import limits
 from partitioner.engines.onnx_runtime import Opener, OrtConfig, OrtError, Session
+from partitioner.errors import FeedError
 from partitioner.graph.extract import extract
 from partitioner.graph.model import Model, Names
 from partitioner.graph.nodes import SMALL, branches, is_if, name_of, written
@@ -249,3 +250,10 @@ class _Observer:
 
     def _record_peak(self, value: ir.Value, magnitudes: NDArray[Any]) -> None:
         self._seen.peaks[value] = max(self._seen.peaks.get(value, 0.0), float(magnitudes.max()))
+
+
+def sample_error(number: int, words: str) -> FeedError:
+    return FeedError(
+        f"the model fails on sample {number}: {words}; correct the sample, or the model if ONNX "
+        "Runtime's CPU provider runs it on no input"
+    )

@@ -59,7 +59,7 @@ def test_the_ranges_cover_every_sample():
 def test_a_model_with_no_product_is_left_as_it_is(build):
     proto = model("(float[4] x) => (float[4] y) { y = Tanh(x) }")
     bundle, plan = build(proto, samples={"x": noise(4)}, precision="int8")
-    assert "--precision int8 found nothing to change" in plan.notes
+    assert "--precision int8 found nothing to change; it quantises only" in " ".join(plan.notes)
     assert not has_operator(onnx.load(bundle / plan.blocks[0].model).graph, "QuantizeLinear")
 
 
@@ -70,3 +70,16 @@ def test_a_model_with_no_product_is_left_as_it_is(build):
 def test_options_that_cannot_work_are_refused(options, words):
     with pytest.raises(partitioner.OptionError, match=words):
         partitioner.plan(CNN, precision="int8", **options)
+
+
+def test_samples_that_give_no_range_are_named():
+    with pytest.raises(partitioner.FeedError, match="'a' reads NaN"):
+        partitioner.plan(CNN, samples={"x": FEED["x"] * np.nan}, precision="int8")
+    with pytest.warns(partitioner.PartitionerWarning, match="such as 'a', read only zeros"):
+        plan = partitioner.plan(CNN, samples={"x": FEED["x"] * 0}, precision="int8")
+    assert "a" not in plan.settings.calibration
+
+
+def test_an_exemption_from_no_precision_is_a_warning():
+    with pytest.warns(partitioner.PartitionerWarning, match="--float32-node has no effect"):
+        partitioner.plan(CNN, float32_node="a")

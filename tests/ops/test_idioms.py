@@ -16,6 +16,10 @@ def on_image(nodes, opset=18, **constants):
     return model(f"(float[2, 4, 6, 6] x) => (y) {{ {nodes} }}", opset, **constants), X
 
 
+def on_batch(nodes, **constants):
+    return model(f"(float[N, 4, 6, 6] x) => (y) {{ {nodes} }}", 18, **constants), X
+
+
 IDIOMS = {
     "unbind and stack": lambda: on_image(
         """s = SplitToSequence<axis=1, keepdims=0>(x)  a = SequenceAt(s, last)  r = Relu(a)
@@ -24,6 +28,35 @@ IDIOMS = {
     ),
     "masked assignment": lambda: on_image(
         f"{SELECTED}  u = Mul(v, k)  y = ScatterND(x, at, u)", zero=f32(0), k=f32(0.1)
+    ),
+    "two masked assignments": lambda: on_batch(
+        f"""{SELECTED}  u = Mul(v, k)  first = ScatterND(x, at, u)  o = Greater(x, k)  p = NonZero(o)
+        q = Transpose(p)  w = GatherND(first, q)  t = Add(w, k)  y = ScatterND(first, q, t)""",
+        zero=f32(0),
+        k=f32(0.1),
+    ),
+    "a mask of rows": lambda: on_batch(
+        """r = ReduceMax(x, last)  m = Greater(r, k)  s = Shape(x)  e = Expand(m, s)  n = NonZero(e)
+        at = Transpose(n)  c = Shape<end=1>(at)  u = Expand(k, c)  y = ScatterND(x, at, u)""",
+        last=i64([-1]),
+        k=f32(1),
+    ),
+    "antialiasing of a batch": lambda: on_batch(
+        """s = Shape<start=0, end=2>(x)  all = Concat<axis=0>(s, size)
+        y = Resize<mode="linear", antialias=1>(x, , , all)""",
+        size=i64([3, 2]),
+    ),
+    "a linear Resize of int8": lambda: (
+        model(
+            '(int8[1, 1, 2, 3] x) => (y) { y = Resize<mode="linear">(x, , s) }', s=f32([1, 1, 2, 4])
+        ),
+        {"x": np.array([[[[-128, 127, 3], [-1, 0, -50]]]], np.int8)},
+    ),
+    "a quantised scalar": lambda: on_image(
+        "q = QuantizeLinear(k, s, z)  d = DequantizeLinear(q, s, z)  y = Mul(x, d)",
+        k=f32(0.5),
+        s=f32(0.03),
+        z=np.int8(0),
     ),
     "a uint8 image": lambda: (
         model(

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
 import partitioner
 from partitioner.measure.verify import verify
@@ -93,3 +94,13 @@ def test_four_bit_weights_stay_packed_in_the_engine(build, form):
     np.testing.assert_allclose(
         through_networks(bundle, feed), reference(proto, feed, optimise=False)[0], atol=1e-4
     )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_an_lstm_that_onnx_runtime_quantises_by_thread_is_checked(build, tmp_path, precision):
+    text = "(float[9, 8, 16] x) => (float[9, 1, 8, 32] y) { a = Tanh(x)  y = LSTM<hidden_size=32>(a, w, r) }"
+    floats = model(text, w=noise(1, 128, 16) / 4, r=noise(1, 128, 32) / 4)
+    quantize_dynamic(floats, path := tmp_path / "q.onnx")
+    bundle, plan = build(path, precision=precision)
+    twin(bundle, plan)
+    assert verify(bundle, path, {"x": noise(9, 8, 16)}, device="cpu").passed

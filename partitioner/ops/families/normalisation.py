@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,7 @@ from partitioner.ops import rewrites
 from partitioner.ops.emit import FLOATS, Emitter, NewValues, require
 from partitioner.ops.operands import Shapes, SizeOperands, same_shape
 from partitioner.ops.spec import MICROSOFT, Half, OpSpec, Trait, supported
+from partitioner.ops.tables import gathered_rows
 
 _FUSED_EPSILON = 1e-12
 
@@ -123,17 +125,42 @@ def _by_root_mean_square(
 
 def _embed_layer_norm(e: Emitter) -> NewValues:
     e.covers("epsilon mask_index_type", inputs=9)
-    ids, segments, mask, positions = e.input(0), e.optional(1), e.optional(7), e.optional(8)
-    if positions is None:
-        positions = e.positions(e.size(ids, 1))
-    total = e.add(e.make("Gather", e.input(2), ids), e.make("Gather", e.input(3), positions))
-    if segments is not None:
-        total = e.add(total, e.make("Gather", e.input(4), segments))
-    ones = e.make("Mul", ids, e.const(0, np.int32))
-    if mask is not None:
+    total = _embedded(e, lambda table, at: e.make("Gather", e.input(table), at), e.optional(8))
+    return [_normalised(e, total, e.input(5), e.input(6)), _lengths(e), total]
+
+
+def _quantised_embed_layer_norm(e: Emitter) -> NewValues:
+    """Inputs 2 to 6 are quantised. Their scales start at input 8, and their zero points at 13."""
+    e.covers("epsilon", inputs=18)
+
+    def scaled(index: int, whole: ir.Value) -> ir.Value:
+        scale, zero = (e.const(e.array(e.input(index + n)).item(), np.float32) for n in (6, 11))
+        return e.make("Mul", e.make("Sub", whole, zero), scale)
+
+    def rows(table: int, at: ir.Value) -> ir.Value:
+        e.exact = True
+        found = scaled(table, gathered_rows(e, e.array(e.input(table)), at, 0))
+        e.exact = False
+        return found
+
+    gamma, beta = (scaled(n, e.const(e.array(e.input(n)), np.float32)) for n in (5, 6))
+    return [_normalised(e, _embedded(e, rows, None), gamma, beta), _lengths(e)]
+
+
+def _embedded(
+    e: Emitter, rows: Callable[[int, ir.Value], ir.Value], positions: ir.Value | None
+) -> ir.Value:
+    """The sum of the rows for words, positions and segments. `rows` takes the table's input."""
+    ids, segments = e.input(0), e.optional(1)
+    total = e.add(rows(2, ids), rows(3, positions or e.positions(e.size(ids, 1))))
+    return e.add(total, segments and rows(4, segments))
+
+
+def _lengths(e: Emitter) -> ir.Value:
+    ones = e.make("Mul", e.input(0), e.const(0, np.int32))
+    if (mask := e.optional(7)) is not None:
         ones = e.cast(e.make("Equal", mask, e.const(1, np.int32)), DataType.INT32)
-    lengths = e.reduce("ReduceSum", ones, [1], keepdims=0)
-    return [_normalised(e, total, e.input(5), e.input(6)), lengths, total]
+    return e.reduce("ReduceSum", ones, [1], keepdims=0)
 
 
 def _normalised(e: Emitter, x: ir.Value, scale: ir.Value, bias: ir.Value | None) -> ir.Value:
@@ -198,6 +225,13 @@ OPS = [
         "EmbedLayerNormalization",
         MICROSOFT,
         lowering=_embed_layer_norm,
+        inexact=Inexact.SUMS,
+        sweep="embed_norm",
+    ),
+    OpSpec(
+        "QEmbedLayerNormalization",
+        MICROSOFT,
+        lowering=_quantised_embed_layer_norm,
         inexact=Inexact.SUMS,
         sweep="embed_norm",
     ),

@@ -56,7 +56,7 @@ def _own_grid(e: Emitter) -> Grid:
 
 def _is_native(e: Emitter, dtype: int, grid: Grid) -> bool:
     plain = not e.node.domain and dtype == DataType.INT8 and is_plain_scale(e, grid)
-    return plain and is_symmetric(e, dtype, grid)
+    return plain and is_symmetric(e, e.input(0), dtype, grid)
 
 
 def _quantize(e: Emitter) -> NewValues | None:

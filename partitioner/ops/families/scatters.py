@@ -24,7 +24,12 @@ _KERNEL_TYPES = (DataType.FLOAT, DataType.INT32, DataType.INT64)
 def _scatter_nd(e: Emitter) -> NewValues | None:
     if e.attribute("reduction", "none") == "none":
         return masked_assignment(e)
-    return _for_the_kernel(e) if e.around.options.kernels else _by_one_hot(e)
+    try:
+        return _by_one_hot(e)  # unlike a kernel, it leaves the engine whole
+    except Declined:
+        if e.around.options.kernels:
+            return _for_the_kernel(e)
+        raise
 
 
 def _scatter_elements(e: Emitter) -> NewValues | None:

@@ -163,11 +163,26 @@ def embed_norm(d):
         d.give(d.numbers.integers(0, 2, [batch, count]), 0, np.int32)
     else:
         d.skip()
-    for shape in ([9, width], [12, width], [2, width] * segmented, [width], [width]):
-        perhaps(d, shape, "f", 1, bool(shape))
+    shapes = [9, width], [12, width], [2, width] * segmented, [width], [width]
+    is_quantised, stored = d.op.startswith("Q"), d.pick(np.uint8, np.int8)
+
+    def whole(shape):
+        return d.numbers.integers(0, 256, shape).astype(stored)
+
+    for shape in shapes:
+        if is_quantised and shape:
+            d.give(whole(shape), 1, stored)
+        else:
+            perhaps(d, shape, "f", 1, bool(shape))
     if d.chance():
         d.give(np.arange(count) < d.numbers.integers(1, count + 1, [batch, 1]), 0, np.int32)
-    d.outputs, d.may_be_empty = d.pick(2, 3), False
+    else:
+        d.skip()
+    for dtype in (np.float32, stored) * is_quantised:
+        for shape in shapes:
+            given = whole([]) if dtype is stored else d.pick(0.01, 0.03)
+            d.give(given, 1, dtype) if shape else d.skip()
+    d.outputs, d.may_be_empty = 2 if is_quantised else d.pick(2, 3), False
 
 
 @recipe
