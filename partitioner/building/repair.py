@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from partitioner.graph.nodes import is_fused, walk
+from partitioner.graph.nodes import is_fused, name_of, walk
 from partitioner.notes import log
 from partitioner.ops.fused import name_to_respell
 from partitioner.ops.registry import spec_of
@@ -71,6 +71,12 @@ class _Search:
         nodes, unbuilt = self.group.nodes, failure.reason == Reason.BUILD_FAILED
         if failure.wrong:
             return {node: Rejection(failure.reason, words) for node, words in failure.wrong.items()}
+        words = failure.words.lower()
+        mentioned = [n for n in nodes if len(n.op_type) > 3 and n.op_type.lower() in words]
+        tried = self.facts.model.respelt
+        untried = [n for n in mentioned if spec_of(n).respelling and name_of(n) not in tried]
+        if unbuilt and failure.blamed is None and untried:  # they come back, so no proof is needed
+            return dict.fromkeys(untried, Rejection(failure.reason, failure.words))
         if unbuilt and (sources := self._sizes_from_data(failure.blamed)):
             words = (
                 f"its size is computed from data, and the engine failed with it: {failure.words}"
@@ -84,8 +90,6 @@ class _Search:
             }
 
         # Small trials around likely nodes cost far less than a search over prefixes of the group.
-        words = failure.words.lower()
-        mentioned = [n for n in nodes if len(n.op_type) > 3 and n.op_type.lower() in words]
         suspects = [*failure.named[:_SUSPECTS], *(mentioned if len(mentioned) <= _SUSPECTS else ())]
         if found := self._confirmed(suspects, {}):
             return found

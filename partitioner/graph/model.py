@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -48,6 +48,7 @@ class Model:
     notes: Sequence[Note] = ()
     declines: Mapping[ir.Node, Decline] = field(default_factory=dict)
     lowered: Mapping[ir.Node, Lowered] = field(default_factory=dict)  # by each new node
+    respelt: Collection[str] = ()  # the nodes for which a second spelling has been tried
     serves: Mapping[ir.Node, ir.Node] = field(default_factory=dict)  # nodes added to mend another
     fused: Mapping[str, onnx.FunctionProto] = field(default_factory=dict)  # meanings, by domain
     tests_for_nan: bool = False

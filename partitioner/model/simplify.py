@@ -58,6 +58,7 @@ def simplify(
         notes=[*model.notes, *([] if fold else [Note(Topic.FOLDING, _UNFOLDED)])],
         declines=lowerer.declines,
         lowered=lowerer.undoable(),
+        respelt=respelt,
         serves=lowerer.serves,
         tests_for_nan=bool(tested),
         lossy=bool(lowerer.lossy),

@@ -140,3 +140,16 @@ def test_a_dilated_pool_takes_an_axis_that_is_shorter_than_its_window(build, op)
     bundle, plan = build(proto := model(text, 19), dims={"N": "2:8:9"})
     assert not plan.fallbacks
     assert check(bundle, proto, {"x": f32([[[-5, 7]]])})[0].tolist() == [[[-5]]]
+
+
+def test_all_nodes_of_an_operator_that_the_builder_names_are_respelt_at_once(
+    build, sabotage, caplog
+):
+    nodes = "a = Resize(x, , scales)  b = Tanh(a)  y = Resize(b, , scales)"
+    proto, feed = on_image(nodes, scales=f32([1, 1, 2, 2]))
+    sabotage("Resize", "return request.Reply('a check failed in resize_lowering.cpp')")
+    with caplog.at_level("INFO", "partitioner"):
+        bundle, plan = build(proto, no_cache=True)
+    assert [block.device for block in plan.blocks] == ["tensorrt"]
+    assert caplog.text.count("Trying another spelling") == 1
+    check(bundle, proto, feed)

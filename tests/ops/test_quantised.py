@@ -104,3 +104,19 @@ def test_an_lstm_that_onnx_runtime_quantises_by_thread_is_checked(build, tmp_pat
     bundle, plan = build(path, precision=precision)
     twin(bundle, plan)
     assert verify(bundle, path, {"x": noise(9, 8, 16)}, device="cpu").passed
+
+
+def test_layers_that_share_their_int8_weights_build_whole(build):
+    def layer(x, y):
+        products = " ".join(f"{y}{n} = MatMul({x}, d{n})" for n in range(3))
+        return f"{products}  {y}3 = Sum({y}0, {y}1, {y}2)  {y} = Tanh({y}3)"
+
+    restored = " ".join(f"d{n} = DequantizeLinear(w{n}, s, z)" for n in range(3))
+    text = f"(float[1, N, 256] x) => (y) {{ {restored}  {layer('x', 'a')}  {layer('a', 'y')} }}"
+    weights = {f"w{n}": (noise(256, 256, seed=n) * 20).astype(np.int8) for n in range(3)}
+    proto = model(text, s=f32(0.001), z=np.int8(0), **weights)
+    bundle, plan = build(proto, dims={"N": "3:32:128"})
+    twin(bundle, plan)
+    feed = {"x": noise(1, 4, 256)}
+    exact = reference(proto, feed, optimise=False)[0]
+    np.testing.assert_allclose(through_networks(bundle, feed), exact, atol=1e-5)

@@ -9,6 +9,7 @@ from functools import partial
 import onnx_ir as ir
 
 from partitioner.engines.request import Inexact
+from partitioner.graph.nodes import constant, producer
 from partitioner.graph.symbolic import Size, Unknowable
 from partitioner.ops import rewrites, work
 from partitioner.ops.emit import Emitter, NewValues, require
@@ -59,6 +60,20 @@ def _trust_einsum(node: ir.Node, operands: Sequence[Dims | None], inferred: Dims
     return tuple(None if size == 1 else size for size in inferred)
 
 
+def _own_weights(e: Emitter) -> NewValues | None:
+    """TensorRT's builder crashes when it fuses products whose int8 weights others read too."""
+    weights = e.input(1)
+    step = producer(weights, "DequantizeLinear")
+    stored = None if step is None else step.inputs[0]
+    if step is None or stored is None or (array := constant(stored)) is None:
+        return None
+    if len(weights.uses()) == len(stored.uses()) == 1 or e.around.model.selection.exclusion(step):
+        return None
+    own = e.make(step.op_type, e.const(array, array.dtype), *step.inputs[1:], **step.attributes)
+    e.nodes[-1].metadata_props.update(step.metadata_props)
+    return e.amended([e.input(0), own, *e.node.inputs[2:]])
+
+
 def _scaled_gemm(e: Emitter) -> NewValues | None:
     """Without a factor it is one step, and keeps the speed of float16."""
     return rewrites.in_float32(e) if e.attribute("alpha", 1.0) != 1 else None
@@ -88,12 +103,17 @@ _product = partial(
 
 OPS = [
     _product(
-        "MatMul", shape=matmul_shape, half=Half.SAFE | Half.SHRINKS | Half.CARRIES, sweep="matmul"
+        "MatMul",
+        lowering=_own_weights,
+        shape=matmul_shape,
+        half=Half.SAFE | Half.SHRINKS | Half.CARRIES,
+        sweep="matmul",
     ),
     _product(
         "Gemm",
         attributes="alpha beta transA transB",
         mends=[_scaled_gemm],
+        lowering=_own_weights,
         shape=_gemm_shape,
         half=Half.SAFE | Half.SHRINKS,
         sweep="gemm",
