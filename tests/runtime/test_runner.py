@@ -132,6 +132,19 @@ def test_binding_the_same_again_tells_tensorrt_only_of_the_scratch_memory(rig):
     assert rig.gpu.counts["query_shape"] == 2  # one inference, and one output
 
 
+def test_an_output_on_the_host_is_written_once_it_has_its_address(rig, monkeypatch):
+    engine, addresses, real_infer = rig.load(), [], IExecutionContext.infer_shapes
+    engine.host_outputs = ["output_0"]
+
+    def infer(context):
+        addresses.append(context._addresses["output_0"])
+        return real_infer(context)
+
+    monkeypatch.setattr(IExecutionContext, "infer_shapes", infer)
+    rig.bind(engine.context())
+    assert addresses == [0, rig.y.address]
+
+
 def test_after_a_refused_shape_the_earlier_one_is_set_again(rig):
     context = rig.load().context()
     rig.bind(context)
