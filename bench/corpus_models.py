@@ -49,7 +49,12 @@ def check(folder, name, bundle, plan):
         partitioner.InferenceSession(bundle, "cuda") as session,
     ):
         for feed in feeds_for(plan, folder / f"{name}.npz"):
-            own = against_model(session, model, feed)
+            try:
+                reference = Reference(model, feed, OrtConfig(saturates=False))
+            except partitioner.FeedError:  # the ends of related ranges need not fit together
+                remarks.append("the model itself fails at one end of its ranges")
+                continue
+            own = against_model(session, reference, feed)
             detours = [p for p in session.placements() if p.reason]
             problems += [f"{p.block} ran its twin: {p.reason}" for p in detours]
             if not own.passed:  # `verify` also measures the bundle's own noise, which takes longer
@@ -61,8 +66,8 @@ def check(folder, name, bundle, plan):
     return worst(found), remarks, problems
 
 
-def against_model(session, model, feed):
-    reference, found = Reference(model, feed, OrtConfig(saturates=False)), []
+def against_model(session, reference, feed):
+    found = []
     for port, actual in zip(session.get_outputs(), session.run(None, feed), strict=True):
         expected = reference.results[port.name]
         noise = ((other[port.name], expected, cause) for other, cause in reference.variants())

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from partitioner.graph.narrowing import wide_source
-from partitioner.graph.nodes import Mark, bodies, constant, has_mark, producer
+from partitioner.graph.nodes import Mark, bodies, constant, has_mark, producer, written
 from partitioner.ops.emit import FLOATS, Declined, Emitter, NewValues, require
 from partitioner.ops.tables import gathered_rows
 from partitioner.tensors.kinds import numpy_type
@@ -80,6 +80,7 @@ def small_integers(e: Emitter) -> NewValues | None:
         return None
     if op in _CARRYING and _is_tensorrt_int8(e, small[0]):
         return None
+    require(all(map(e.dtype, written(node))), "the type of its result is not known")
     interpolates = op == "Resize" and e.attribute("mode", "nearest") != "nearest"
     if op == "Resize":
         words = "it interpolates integers, and not linearly at scales that are powers of two"
@@ -109,6 +110,9 @@ def small_integers(e: Emitter) -> NewValues | None:
     results = e.make_many(op, inputs, dict(node.attributes), len(node.outputs))
     if interpolates and not e.lossy:  # ONNX Runtime drops the fraction
         results = [e.cast(e.cast(results[0], DataType.INT32), DataType.FLOAT)]
+    if op in ("ReduceMax", "ReduceMin"):  # of no elements, it is an end of the type
+        ends = (e.const(end, np.float32) for end in limits(e.dtype(small[0])))
+        results = [e.settled(e.make("Clip", results[0], *ends))]
     back = narrowed if moves else wrapped
     return [
         back(e, new, e.dtype(old)) if e.dtype(old) in SMALL_INTEGERS else new
@@ -163,6 +167,7 @@ def float64(e: Emitter) -> NewValues | None:
         require(DataType.DOUBLE in map(e.dtype, node.inputs), "it makes its own float64")
     if bodies(node) or any(e.kind(value).container for value in values if value):
         raise Declined("--narrow-float64 does not cover control flow and sequences")
+    require(all(map(e.dtype, written(node))), "the type of its result is not known")
     e.lossy, attributes = True, dict(node.attributes)
     if e.attribute("to") == DataType.DOUBLE:
         attributes["to"] = ir.AttrInt64("to", DataType.FLOAT)

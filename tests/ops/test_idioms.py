@@ -153,3 +153,16 @@ def test_all_nodes_of_an_operator_that_the_builder_names_are_respelt_at_once(
     assert [block.device for block in plan.blocks] == ["tensorrt"]
     assert caplog.text.count("Trying another spelling") == 1
     check(bundle, proto, feed)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "constants", "right"),
+    [
+        ("y, i = TopK(x, k)", {"k": i64([0])}, []),
+        ("e = Slice(x, k, k)  y = ReduceMax(e)", {"k": i64([0])}, [-128]),
+    ],
+)
+def test_a_selection_of_no_small_integers_keeps_its_type(build, nodes, constants, right):
+    proto = model(f"(int8[3] x) => (y) {{ {nodes} }}", 20, **constants)
+    (y,) = check(build(proto)[0], proto, {"x": np.array([1, 2, 3], np.int8)})
+    assert (y.dtype, y.tolist()) == (np.int8, right)

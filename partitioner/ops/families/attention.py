@@ -35,6 +35,13 @@ def _nonpad_lengths(x: Operands) -> str | None:
     return "TensorRT would ignore the input nonpad_kv_seqlen" if x.given(6) else None
 
 
+def _lone_query(e: Emitter) -> None:
+    if e.attribute("is_causal") and e.optional(4) is not None:
+        queries, keys = (e.kind(e.input(index)).dims for index in (0, 1))
+        if queries and keys and queries[-2] in (1, None) and queries[-2] != keys[-2] != 1:
+            e.refuse("beside a cache, ONNX Runtime shows a lone query all of several new keys")
+
+
 def _float32_attention(e: Emitter) -> NewValues | None:
     """TensorRT has fused kernels for float16 only."""
     return _by_definition(e) if e.dtype(e.input(0)) == DataType.FLOAT else None
@@ -179,6 +186,7 @@ OPS = [
         attributes="is_causal kv_num_heads q_num_heads scale",
         ignored={"qk_matmul_output_mode": 0, "softcap": 0.0},
         refusals=[Refusal(_nonpad_lengths)],
+        mends=[_lone_query],
         lowering=_float32_attention,
         respelling=_by_definition,
         work=attention_work,

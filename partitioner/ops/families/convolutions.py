@@ -150,6 +150,8 @@ def _col2im(e: Emitter) -> NewValues:
     image, block = (np.array(e.numbers(e.input(index))) for index in (1, 2))
     ones = np.ones(len(image), int)
     strides, dilations = (np.array(e.attribute(name) or ones) for name in ("strides", "dilations"))
+    words = "ONNX Runtime departs from ONNX under dilation, except in two spatial axes"
+    require(len(image) == 2 or dilations.max() == 1, words)
     before, after = np.reshape(e.attribute("pads") or [*0 * ones, *0 * ones], (2, -1))
     counts = (image + before + after - (block - 1) * dilations - 1) // strides + 1
     total, pixels = int(block.prod() * counts.prod()), int(image.prod())

@@ -61,8 +61,11 @@ def _dft(e: Emitter) -> NewValues:
         length = 2 * (points - 1) if inverse and onesided else points
     else:
         (length,) = e.numbers(e.input(1))
+    if inverse and onesided:  # ONNX Runtime reads points past the half, which ONNX drops
+        fits = points is not None and points <= length // 2 + 1
+        require(fits, "its spectrum can have more points than half of its length")
     if points is None:
-        points = length // 2 + 1 if inverse and onesided else length
+        points = length
         moved = e.make("Pad", moved, e.const([0] * (2 * rank - 2) + [points, 0]))
         moved = e.slice(moved, -2, 0, points)
     require(points <= _LONGEST, f"the rule covers lengths up to {_LONGEST}")
@@ -81,7 +84,8 @@ def _stft_by_frames(e: Emitter) -> NewValues:
     starts = e.unsqueeze(e.make("Range", e.const(0), room, step), 1)
     frames = e.make("Gather", x, e.make("Add", starts, e.const(np.arange(length))), axis=1)
     if window is not None:
-        frames = e.make("Mul", frames, e.unsqueeze(window, 1))
+        operands = (e.cast(own, ir.DataType.FLOAT) for own in (frames, e.unsqueeze(window, 1)))
+        frames = e.make("Mul", *operands)
     matrix = _matrix(
         length, length, parts, inverse=False, onesided=bool(e.attribute("onesided", 1))
     )

@@ -67,7 +67,9 @@ def _cast_size(dtype: int, size: Size) -> Size:
 def _gelu(e: Emitter) -> NewValues:
     e.covers(inputs=2)
     x = e.add(e.input(0), e.optional(1))
+    e.exact = True  # for a negative x, the sum cancels the digits that float16 has
     gate = e.make("Add", e.make("Erf", e.make("Div", x, e.number(math.sqrt(2)))), e.number(1))
+    e.exact = False
     return [e.make("Mul", e.make("Mul", x, gate), e.number(0.5))]
 
 

@@ -94,9 +94,24 @@ def _concat(e: Emitter) -> NewValues:
     e.covers("axis new_axis")
     axis, parts = e.attribute("axis"), [item() for item in _items(e, e.input(0))]
     require(parts, "its sequence is empty")
+    require(not _has_empty_item(e), "an item is empty, and need not have the others' shape")
     if e.attribute("new_axis"):
         parts = [e.unsqueeze(part, axis) for part in parts]
     return [e.make("Concat", *parts, axis=axis)]
+
+
+def _has_empty_item(e: Emitter) -> bool:
+    """ONNX Runtime passes over such an item here, and refuses to load a Concat that has one."""
+    sequence: ir.Value | None = e.input(0)
+    makers = "SequenceInsert SequenceErase Identity SequenceConstruct SplitToSequence".split()
+    while (step := producer(sequence, *makers)) is not None:
+        if any(0 in (e.kind(own).dims or ()) for own in step.inputs if own):
+            return True
+        if step.op_type == "SplitToSequence":
+            sizes = constant(operand(step, 1))
+            return sizes is not None and not sizes.all()
+        sequence = None if step.op_type == "SequenceConstruct" else step.inputs[0]
+    return False
 
 
 def _length(e: Emitter) -> NewValues:

@@ -103,6 +103,8 @@ def _n_bits(e: Emitter) -> NewValues:
         offsets = (middle - given.T.astype(np.float32)) * scales
 
     x, groups = e.input(0), e.optional(4)
+    is_defined = groups is None or (dtype == np.float32 and bits != 2)
+    require(is_defined, "ONNX Runtime misreads g_idx in float16, and with 2 bits")
     weights = None if groups is not None else _packed(e, codes, scales, bits)
     if count * block > inner:
         rank = e.rank(x)

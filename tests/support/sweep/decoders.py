@@ -131,7 +131,8 @@ def projected_attention(d):
     if not is_quantised:
         perhaps(d, [d.pick(1, batch), heads, count, cached + count], "f", probability=0.3)
     d.rigid, d.may_be_empty = {1, 2, 7, heads, size, 3 * width}, False
-    d.outputs = 2 if cached else d.pick(1, 1, 2)
+    has_one_size = len(set(d.get("qkv_hidden_sizes") or [0])) == 1  # or no cache is defined
+    d.outputs = 2 if cached else d.pick(1, 1, 1 + has_one_size)
 
 
 @recipe

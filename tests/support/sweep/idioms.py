@@ -20,7 +20,10 @@ def sequence(d):
 
     if d.chance():
         cut = d.random.randint(0, shape[axis])
-        sizes = d.pick(None, 1, 2, [cut, shape[axis] - cut])
+        parts = [cut, shape[axis] - cut]
+        if d.op == "ConcatFromSequence":  # ONNX Runtime would join an empty part of any shape
+            parts = [size for size in parts if size]
+        sizes = d.pick(None, 1, 2, parts)
         x, given = item(), [] if sizes is None else [d.aside(sizes, 1, np.int64)]
         name = d.computed("SplitToSequence", x, *given, axis=axis, keepdims=d.pick(0, 1))
     else:
@@ -73,7 +76,7 @@ def deformable(d):
     (d.skip if d.chance() else lambda: d.weights([2 * groups]))()
     if d.chance():
         d.data([batch, taps, *plane], regime="ordinary")
-    d.rigid = {4, *kernel}
+    d.rigid, d.may_be_empty = {4, *kernel}, False  # a limit that the manual states
 
 
 @recipe

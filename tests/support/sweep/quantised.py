@@ -90,7 +90,7 @@ def integer_matmul(d):
     (rows, inner, columns), a, b = d.sizes(3, 1, 6), byte(d), byte(d)
     left, right = [*d.shape(0, 2, 3), rows, inner], [inner, columns]
     each = d.pick((), (1,), (columns,))
-    d.rigid = {inner, columns}
+    d.rigid = {1, inner, columns}
     if d.op == "QLinearMatMul":
         tensor(d, left, a)
         codes(d, right, b, 0.7)
@@ -159,6 +159,7 @@ def qlinear(d):
     op, dtype, shape = d.op.removeprefix("QLinear"), byte(d), d.shape(1)
     if op == "Concat":
         d.set(axis=d.axis(len(shape)))
+        d.may_be_empty = False  # ONNX Runtime lets an empty part have any shape
         result(d, dtype, 0.03)
         for index in range(d.pick(1, 2, 3)):
             tensor(d, shape, dtype, 0.3 * bool(index))
@@ -212,7 +213,7 @@ def n_bits(d):
         lambda: packed(d, [columns, -(-count * bits // 8)]),
         lambda: d.give(d.numbers.uniform(0, 2**bits, shape), 1, dtype),
     )()
-    if d.chance(0.1):
+    if d.chance(0.1) and bits != 2:  # with which ONNX Runtime's result changes from run to run
         d.give(d.numbers.integers(0, count, inner), 1, np.int32)
     else:
         d.skip()
