@@ -33,14 +33,17 @@ class Reference:
     def __init__(
         self, model: Source, feed: Feed, config: OrtConfig, tensors: list[str] | None = None
     ) -> None:
-        config = dataclasses.replace(config, threads=threads_for(load(model), config.threads))
+        proto = load(model)
+        self._ops = {node.op_type for node in nodes_in(proto)}
+        config = dataclasses.replace(config, threads=threads_for(proto, config.threads))
+        del proto  # before ONNX Runtime makes its own copy of the weights
         self.model, self._feed, self._config, self._tensors = model, feed, config, tensors
         self._session = self._open(config)
         self.results = self._run(self._session)
 
     def variants(self) -> Iterator[tuple[Results, str]]:
         """Other results that are as right as `results`, each with words for how it came about."""
-        ops = {node.op_type for node in nodes_in(load(self.model))}
+        ops = self._ops
         for _ in range(_RANDOM_TRIALS if ops & _RANDOM else 1):
             yield self._run(self._session), "ONNX Runtime differs from itself between runs"
         plain = self._open(dataclasses.replace(self._config, optimise=False))

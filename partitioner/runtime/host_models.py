@@ -82,18 +82,18 @@ class HostModels:
 
         return self._models.get(block.id) or self._guard.run(load_once)
 
-    def _threads_of(self, block: Block) -> int:
+    def _threads_of(self, block: Block, data: bytes) -> int:
         if block.id not in self._threaded:
             return 1
-        return threads_for(onnx.ModelProto.FromString(self._bundle.model(block)), self._threads)
+        return threads_for(onnx.ModelProto.FromString(data), self._threads)
 
     def _load(self, block: Block) -> OrtModel:
         bundle, plan = self._bundle, self._bundle.plan
-        cuda = self.on_cuda and not block.backend.on_gpu
+        data, cuda = bundle.model(block), self.on_cuda and not block.backend.on_gpu
         config = OrtConfig(
             self._custom_ops,
             providers=((CUDA, {"device_id": self._cuda_index}), CPU) if cuda else (CPU,),
-            threads=self._threads_of(block),
+            threads=self._threads_of(block, data),
             shares_cores=len(plan.blocks) > 1 or bool(plan.blocks[0].branches),
         )
         weights: Weights = bundle.folder(block)
@@ -102,7 +102,7 @@ class HostModels:
                 location: self._held[location] for location in bundle.weight_locations(block)
             }
         try:
-            model = OrtModel(bundle.model(block), config, weights)
+            model = OrtModel(data, config, weights)
         except OrtError as error:
             remedy = "build the bundle again with this ONNX Runtime"
             if "not a registered function/op" in str(error):
