@@ -166,3 +166,11 @@ def test_a_selection_of_no_small_integers_keeps_its_type(build, nodes, constants
     proto = model(f"(int8[3] x) => (y) {{ {nodes} }}", 20, **constants)
     (y,) = check(build(proto)[0], proto, {"x": np.array([1, 2, 3], np.int8)})
     assert (y.dtype, y.tolist()) == (np.int8, right)
+
+
+def test_a_sequence_with_an_empty_item_is_joined_on_the_cpu():
+    text = """(float[2, 3] x) => (y) {
+        s = SplitToSequence(x, sizes)  y = ConcatFromSequence<axis=0, new_axis=1>(s)
+    }"""
+    plan = partitioner.plan(model(text, sizes=i64([0, 2])), strategy="fewest")
+    assert [own.node for own in plan.fallbacks if "an item is empty" in own.detail] == ["y"]
