@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 import time
@@ -16,6 +15,7 @@ from partitioner.engines import flavour, targets
 from partitioner.engines.driver_faults import AT_FAULT, mentions_cuda
 from partitioner.engines.request import ExpectedOutput, Reply, Request
 from partitioner.errors import DeviceError
+from partitioner.system.digests import Digests, digests_of
 from partitioner.tensors.ranges import Range
 
 TYPE_NAMES = {
@@ -88,13 +88,16 @@ class Builder:
             machine_fault = _OUT_OF_MEMORY.search(message) is not None or mentions_cuda(message)
             transient = machine_fault or isinstance(refusal, _TensorRTException)
             return Reply(message, refusal.node, transient=transient, quoted=refusal.quoted)
-        checksum = "" if engine is None or target is None else _write_engine(engine, target)
+        sha256, xxh128 = (
+            _write_engine(engine, target) if engine is not None and target else ("", "")
+        )
         return Reply(
             shape_inputs=shape_inputs,
             capturable=capturable,
             seconds=time.perf_counter() - started,
             profiles=list(map(profiles.index, requested)),
-            sha256=checksum,
+            sha256=sha256,
+            xxh128=xxh128,
         )
 
     def parse(self, request: Request, folder: Path) -> tuple[Any, Any]:
@@ -214,12 +217,12 @@ def _needs_host_sync(network: Any) -> bool:
     return False
 
 
-def _write_engine(engine: Any, target: Path) -> str:
-    """Write the engine and return its SHA-256, which a second thread computes meanwhile."""
+def _write_engine(engine: Any, target: Path) -> Digests:
+    """Write the engine and return its checksums, which a second thread computes meanwhile."""
     with ThreadPoolExecutor(1) as thread, target.open("wb") as file:
-        digest = thread.submit(hashlib.sha256, engine)
+        digests = thread.submit(digests_of, [memoryview(engine)])
         file.write(engine)
-    return digest.result().hexdigest()
+    return digests.result()
 
 
 def _call_tensorrt(call: Callable[..., Any], *arguments: Any) -> Any:

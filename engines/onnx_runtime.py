@@ -236,6 +236,7 @@ def _session_options(config: OrtConfig, weights: Weights) -> Any:
     if not config.optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # builds go on
     if isinstance(weights, Path):
         options.add_session_config_entry(WEIGHTS_FOLDER, os.fsencode(weights))
     elif weights:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ import onnxruntime as ort
 
 from partitioner.system.dtypes import is_ml_float, is_number
 from partitioner.system.protos import element_types, external_locations, nodes_in, parse_model
+from partitioner.system.wire import mapped_bytes, weight_ranges, without_ranges
 from partitioner.tensors.value_types import BFLOAT16, FLOAT8_TYPES, is_numeric, numpy_type
 
 if TYPE_CHECKING:
@@ -39,11 +39,14 @@ def open_session(
 
     Options that are borrowed from the user are left as they were, at the cost of a log line.
     """
-    proto = _parse(model) if _mentions(model, b"QuantizeLinear") else None
-    if proto is not None and _has_small_floats(proto):
+    outline = _outline(model)
+    quantises, reduces = b"QuantizeLinear" in outline, b"reduction" in outline
+    proto = _parse(model) if quantises or reduces else None
+    lacks_kernel = proto is not None and reduces and _fails_only_when_run(proto)
+    if proto is not None and quantises and _has_small_floats(proto):
         disabled = [*(keywords.get("disabled_optimizers") or ()), *_WRONG_FOR_FLOAT8]
         keywords["disabled_optimizers"] = disabled
-    del proto
+    del proto, outline
 
     def open_form(form: onnx.ModelProto) -> Any:
         if isinstance(model, bytes) or not external_locations(form):
@@ -58,7 +61,7 @@ def open_session(
 
     source = model if isinstance(model, bytes) else str(model)
     try:
-        if _fails_only_when_run(model):
+        if lacks_kernel:
             raise NotImplementedError("ONNX Runtime reduces no bfloat16 in a scatter")
         return OrtSession(source, options, *providers, **keywords)
     except Exception as error:
@@ -90,16 +93,14 @@ def _at_older_opsets(
 
 
 def has_operator(model: Path | bytes, op: str) -> bool:
-    proto = _parse(model) if _mentions(model, op.encode()) else None
+    proto = _parse(model) if op.encode() in _outline(model) else None
     return proto is not None and any(node.op_type == op for node in nodes_in(proto))
 
 
-def _fails_only_when_run(model: Path | bytes) -> bool:
+def _fails_only_when_run(model: onnx.ModelProto) -> bool:
     """Whether it may have a scatter that reduces bfloat16, which loads without a kernel."""
-    if not _mentions(model, b"reduction") or (proto := _parse(model)) is None:
-        return False
-    has_scatter = any(node.op_type.startswith("Scatter") for node in nodes_in(proto))
-    return has_scatter and BFLOAT16 in element_types(proto)
+    has_scatter = any(node.op_type.startswith("Scatter") for node in nodes_in(model))
+    return has_scatter and BFLOAT16 in element_types(model)
 
 
 def _has_small_floats(model: onnx.ModelProto) -> bool:
@@ -108,14 +109,17 @@ def _has_small_floats(model: onnx.ModelProto) -> bool:
     return not FLOAT8_TYPES.isdisjoint(element_types(model)) or needs_definitions(model)
 
 
-def _mentions(model: Path | bytes, text: bytes) -> bool:
-    if isinstance(model, bytes):
-        return text in model
+def _outline(model: Path | bytes) -> bytes:
+    """Return the model's bytes without its weights, to search them for the names of operators."""
     try:
-        with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return data.find(text) >= 0
-    except (OSError, ValueError):
-        return False  # ONNX Runtime will say what is wrong with the file
+        if isinstance(model, bytes):
+            data = memoryview(model)
+        else:
+            with model.open("rb") as file:
+                data = mapped_bytes(file)
+        return without_ranges(data, weight_ranges(data))
+    except (OSError, ValueError, IndexError):
+        return b""  # ONNX Runtime will say what is wrong with the file
 
 
 def _parse(model: Path | bytes) -> onnx.ModelProto | None:

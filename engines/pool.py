@@ -34,7 +34,7 @@ from partitioner.engines.worker import (
     send,
 )
 from partitioner.errors import DeviceError, InternalError
-from partitioner.system.launch import environment_for_workers
+from partitioner.system.launch import NO_BLAS_SPINNING, environment_for_workers
 
 START = "from partitioner.engines.worker import serve; serve()"
 
@@ -77,13 +77,25 @@ class WorkerPool:
         with self._worker(0) as worker:
             return worker.greeting()
 
+    @property
+    def started(self) -> int:
+        return len(self._workers)
+
+    def start_another(self) -> None:
+        """Start a worker ahead of its jobs, if there may be one more."""
+        with self._changed:
+            if len(self._workers) < self.jobs:
+                self._workers.append(_Worker(self._setup))
+                self._idle.append(self._workers[-1])
+
     def ask(self, job: Job, weight_bytes: int, limits: Limits = _NO_LIMITS) -> Answer:
         """Run a job in a worker. After a crash or past a limit, the answer has only a `problem`."""
         if isinstance(job, Build) and not job.request.build:
             limits = Limits(_PARSE_SECONDS)
         weights = _COPIES_OF_WEIGHTS * weight_bytes
         memory = math.inf if isinstance(job, Build) else min(limits.memory + weights, self._memory)
-        with self._worker(_BASE_BYTES + weights) as worker:
+        is_engine = isinstance(job, Build) and job.target is not None
+        with self._worker(_BASE_BYTES + weights, newest=is_engine) as worker:
             worker.greeting()
             answer = worker.exchange(job, Limits(min(limits.seconds, self._seconds), memory))
             if answer.reply is not None and mentions_cuda(answer.reply.error):
@@ -106,8 +118,11 @@ class WorkerPool:
             worker.stop()
 
     @contextlib.contextmanager
-    def _worker(self, need: int) -> Iterator[_Worker]:
-        """Reserve a worker and `need` bytes. A job that does not fit waits until it is alone."""
+    def _worker(self, need: int, *, newest: bool = False) -> Iterator[_Worker]:
+        """Reserve a worker and `need` bytes. A job that does not fit waits until it is alone.
+
+        Engines take the newest worker, which leaves the checks to one that has ONNX Runtime loaded.
+        """
         with self._changed:
             self._changed.wait_for(
                 lambda: (
@@ -121,7 +136,8 @@ class WorkerPool:
             if not self._idle:
                 self._workers.append(_Worker(self._setup))
                 self._idle.append(self._workers[-1])
-            worker = self._idle.pop()
+            worker = (max if newest else min)(self._idle, key=self._workers.index)
+            self._idle.remove(worker)
             self._busy, self._reserved = self._busy + 1, self._reserved + need
         try:
             yield worker
@@ -205,7 +221,7 @@ def _environment() -> dict[str, str]:
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     if "glibc.malloc.hugetlb" not in tunables:
         tunables = f"{tunables}:glibc.malloc.hugetlb=1".lstrip(":")
-    return {**environment_for_workers(), "GLIBC_TUNABLES": tunables}
+    return {**NO_BLAS_SPINNING, **environment_for_workers(), "GLIBC_TUNABLES": tunables}
 
 
 def _available_memory() -> int:

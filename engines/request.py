@@ -97,6 +97,7 @@ class Reply(msgspec.Struct, frozen=True):
     seconds: float = 0
     profiles: list[int] = []  # for each of the request's, the engine's profile that serves it
     sha256: str = ""  # of the engine, if it was written
+    xxh128: str = ""
     outputs: list[ExpectedOutput] = []  # if the request was to describe them
     quoted: bool = False  # `error` is TensorRT's message, not ours
 

@@ -48,7 +48,7 @@ class Setup(msgspec.Struct, frozen=True):
     plugins: tuple[str, ...] = ()
     target: str | None = None
     hardware_compatibility: str | None = None
-    is_first: bool = False  # it starts ahead of its jobs, and will need ONNX Runtime
+    is_first: bool = False  # it starts ahead of its jobs, and will need ONNX Runtime for the check
 
     @classmethod
     def of(cls, options: Options, plugins: tuple[str, ...]) -> Setup:
@@ -171,7 +171,7 @@ def _serve(usual_stack: int) -> None:
     send(answers, greeting)
     if setup and setup.is_first:
         with contextlib.suppress(Exception):  # the job that needs it will report that
-            importlib.import_module("partitioner.engines.onnx_runtime")
+            importlib.import_module("partitioner.engines.check")
     while True:
         job = jobs.get()
         try:

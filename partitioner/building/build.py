@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,7 +19,7 @@ from partitioner.building.pool import BuildPool
 from partitioner.bundle.format import Plan
 from partitioner.bundle.writer import is_write_failure, not_a_bundle, seal, staged
 from partitioner.errors import BundleError, internal_errors, system_error
-from partitioner.model.watch import WatchedModel
+from partitioner.model.watch import WatchedModel, watched
 from partitioner.options import Options
 from partitioner.system.collector import collector_paused
 from partitioner.system.notes import Warner
@@ -28,6 +28,8 @@ from partitioner.system.paths import PathLike
 if TYPE_CHECKING:
     from partitioner.building.advice import Planned
     from partitioner.model.load import Source
+
+_LARGE_FILE = 4 << 20
 
 
 def build_bundle(
@@ -54,6 +56,8 @@ def build_bundle(
             require_few_cpu_nodes(plan, options)
             return plan
 
+        if not shares_gpu and _is_large(model):
+            pool.start_second_worker()
         import_onnx_ir()
         from partitioner.building.pipeline import new_job, plan_with_advice
 
@@ -91,11 +95,11 @@ def dry_run(model: Source, options: Options) -> Iterator[Planned]:
         ) from error
 
 
-def watched(model: Source) -> Source:
-    """Wrap a model's path, so that a change to its files during the build is noticed."""
-    if isinstance(model, str | os.PathLike) and not isinstance(model, WatchedModel):
-        return WatchedModel(model)
-    return model
+def _is_large(model: Source) -> bool:
+    """Whether it is a file so large that its build will repay the start of a second worker."""
+    with suppress(OSError):
+        return isinstance(model, WatchedModel) and os.path.getsize(model) >= _LARGE_FILE
+    return False
 
 
 def why_not_replace(model: Source, folder: Path) -> str | None:

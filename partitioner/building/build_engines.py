@@ -77,7 +77,7 @@ class EngineBuilder:
         self._announced: list[Sequence[ir.Node]] = []
         self._written_layout: Layout | None = None  # whose models are in the folder
         self._requests: WeakKeyDictionary[Group, GroupRequest] = WeakKeyDictionary()
-        self._writer_lock = threading.Lock()  # only the workers run in parallel
+        self._writer_lock = threading.RLock()  # only the workers run in parallel
 
     def build_engines(self, layout: Layout) -> Engines | Overrides:
         """Return the layout's engines or, if any fails, the overrides with which to place again."""
@@ -85,7 +85,7 @@ class EngineBuilder:
         repair_with = partial(repair, self._writer.facts, layout.overrides, known=self._culprits)
         if failures := self._parse_risky_groups(groups):
             return repair_with(failures, self._probe)
-        outcomes, failures = self._build_all(groups)
+        outcomes, failures = self._build_all(layout)
         if failures:
             return repair_with(failures, self._probe)
         checks, failures = self._check_all(outcomes)
@@ -105,15 +105,13 @@ class EngineBuilder:
         pool, (group,) = self._pool, layout.engines
         request = self._request(group).named.request
 
-        def confirm_and_write() -> None:
+        def confirm_and_prepare() -> None:
             if confirm():
-                with contextlib.suppress(NotRunnable):  # `build_engines` raises it in its turn
-                    self._write_models(layout)
+                self._prepare(layout)
 
-        is_large = len(group.nodes) >= _MANY_NODES or pool.size_of(request.model) >= _MANY_BYTES
-        if is_large and pool.is_parallel:
+        if self._repays_overlap(group):
             self._announce([group])
-            pool.build_alongside(request, confirm_and_write)
+            pool.build_alongside(request, confirm_and_prepare)
         if not confirm():
             return False
         self._announce([group])
@@ -129,8 +127,31 @@ class EngineBuilder:
         risky = [g for g in groups if len(g.nodes) < limit and any(map(sized_by_data, g.nodes))]
         return {group: failure for group in risky if (failure := self._probe(group, build=False))}
 
-    def _build_all(self, groups: list[Group]) -> tuple[Outcomes, Failures]:
-        done, total = itertools.count(1), len(groups)
+    def _repays_overlap(self, group: Group) -> bool:
+        """Whether to keep a second worker busy while the group's engine is built."""
+        pool = self._pool
+        return pool.is_parallel and (
+            pool.has_second_worker
+            or len(group.nodes) >= _MANY_NODES
+            or pool.size_of(self._request(group).named.request.model) >= _MANY_BYTES
+        )
+
+    def _prepare(self, layout: Layout) -> None:
+        """Do all that needs no engine: check the networks, and write the models."""
+        model = self._writer.facts.model
+        groups = [group for group in layout.engines if not plugin_names(model, group.nodes)]
+        with contextlib.suppress(NotRunnable):  # `build_engines` raises it in its turn
+            for group in () if self._options.no_check else groups:
+                with self._writer_lock:
+                    self._samples.prepare(groups)
+                    samples = self._samples.inputs(group)
+                self._checker.check_ahead(self._request(group).named, samples)
+            with self._writer_lock:
+                self._write_models(layout)
+
+    def _build_all(self, layout: Layout) -> tuple[Outcomes, Failures]:
+        groups, done = layout.engines, itertools.count(1)
+        total = len(groups)
 
         def build(group: Group) -> tuple[BuildOutcome, Failure | None]:
             outcome, failure = self._build(group)
@@ -147,6 +168,9 @@ class EngineBuilder:
             return outcome, failure
 
         self._announce(groups)
+        if total == 1 and self._written_layout is not layout and self._repays_overlap(groups[0]):
+            request = self._request(groups[0]).named.request  # several engines fill the workers
+            self._pool.build_alongside(request, partial(self._prepare, layout))
         return self._in_parallel(build, groups)
 
     def _announce(self, groups: list[Group]) -> None:
@@ -157,7 +181,6 @@ class EngineBuilder:
             log.info("Building %s with %s", count, self._pool.toolchain)
 
     def _check_all(self, outcomes: Outcomes) -> tuple[dict[Group, CheckResult], Failures]:
-        """Check the engines' numbers: after the builds, so as not to raise their peak memory."""
         if self._options.no_check or not outcomes:
             return dict.fromkeys(outcomes, SKIPPED), {}
         log.info("Checking the numbers")

@@ -92,6 +92,12 @@ class EngineChecker:
             self._results[key] = result
         return msgspec.structs.replace(result, note=named.restore(result.note))
 
+    def check_ahead(self, named: NamedRequest, samples: Sequence[Inputs]) -> None:
+        """Do the part of `check` that needs no engine, so that it can run beside the build."""
+        request, key = named.request, self._key(named.request, samples)
+        if key not in self._results and self._pool.load("check", key, CheckResult) is None:
+            self._check(request, [None] * len(request.each_profile()), samples)
+
     @cached_property
     def _loader(self) -> Loader | None:
         try:
@@ -126,14 +132,15 @@ class EngineChecker:
         return self._gpu_error
 
     def _check(
-        self, request: Request, engines: list[_Engine], samples: Sequence[Inputs]
+        self, request: Request, engines: Sequence[_Engine | None], samples: Sequence[Inputs]
     ) -> tuple[CheckResult, bool]:
         """Return the result of the least checked profile, and whether it may be cached."""
         results, cacheable = [], True
         for ranges, engine in zip(request.each_profile(), engines, strict=True):
             feeds = (dict(zip(request.shapes, inputs, strict=True)) for inputs in samples)
             in_range = [list(feed.values()) for feed in feeds if not outside(feed, *ranges)]
-            generated = generated_inputs(request.model, *ranges, engine.shape_inputs)
+            shape_inputs = engine.shape_inputs if engine else ranges[1]
+            generated = generated_inputs(request.model, *ranges, shape_inputs)
             result, repeatable = self._check_profile(request, engine, in_range, generated)
             cacheable &= repeatable
             if result.mismatches or result.wrong or result.broken:
@@ -146,7 +153,11 @@ class EngineChecker:
         return CheckResult(least.checked, " and ".join(notes)), cacheable
 
     def _check_profile(
-        self, request: Request, engine: _Engine, samples: Sequence[Inputs], drawn: Iterable[Inputs]
+        self,
+        request: Request,
+        engine: _Engine | None,
+        samples: Sequence[Inputs],
+        drawn: Iterable[Inputs],
     ) -> tuple[CheckResult, bool]:
         """Return a profile's strongest result on these inputs, and whether it may be cached."""
         too_large = "its inputs at the opt shapes are too large to generate; give --sample"
@@ -166,7 +177,7 @@ class EngineChecker:
             cacheable &= not finding.transient
             if fallback_is_comparable(finding):
                 fallback = FallbackRun(self._pool, request, inputs)
-                if self._loader is not None:
+                if engine is not None and self._loader is not None:
                     result, repeatable = self._on_gpu(request, engine, fallback, result, source)
                     cacheable &= repeatable
                 if result.wrong or result.broken:

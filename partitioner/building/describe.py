@@ -86,6 +86,7 @@ def record_engine(block: plans.Block, built: BuiltEngine) -> None:
     """Record in the block its engine, and the result of that engine's check."""
     outcome, check, _ = built
     block.engine, block.capturable = outcome.engine, outcome.reply.capturable
+    block.engine_xxh128 = outcome.reply.xxh128
     on_host = outcome.reply.shape_inputs
     block.shape_inputs = [name for i, name in enumerate(block.inputs) if input_name(i) in on_host]
     block.checked, block.check_note = check.checked, check.note

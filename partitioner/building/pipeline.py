@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ from partitioner.building.plugins import for_plugins, require_plugins_in_engines
 from partitioner.building.pool import BuildPool
 from partitioner.building.precision_notes import expansion_notes, loss_notes, quantisation_notes
 from partitioner.building.range_notes import unexercised_notes
-from partitioner.building.repair import nodes_to_lower_again
+from partitioner.building.repair import nodes_likely_to_fail, nodes_to_lower_again
 from partitioner.building.single_engine import build_as_single_engine
 from partitioner.building.timing import given_profile, measured_profile, unmeasured_profile
 from partitioner.bundle.format import Plan
@@ -33,7 +34,7 @@ from partitioner.errors import OptionError
 from partitioner.graph.model import Model
 from partitioner.graph.weights import WeightStore
 from partitioner.model.assuming import Assumptions, Extent
-from partitioner.model.identity import source_digest
+from partitioner.model.identity import source_digests
 from partitioner.model.int8 import Calibration, quantised_model
 from partitioner.model.load import ModelReader, Source
 from partitioner.model.normalise import normalise, renormalise
@@ -42,6 +43,7 @@ from partitioner.ops.emit import HALVES, half_type
 from partitioner.options import Options
 from partitioner.planning.classify import classify
 from partitioner.planning.costs import CostModel
+from partitioner.planning.device_profile import DeviceProfile
 from partitioner.planning.float16 import float16_safe_nodes
 from partitioner.planning.layout import Layout
 from partitioner.planning.place import place
@@ -95,6 +97,9 @@ class Analysis:
     single_engine: Layout | None  # set if the whole model has been built as one engine
 
 
+Loaded = tuple[Facts, Options, Calibration]  # the options have complete samples
+
+
 def new_job(
     source: Source,
     options: Options,
@@ -110,6 +115,9 @@ def new_job(
 
 def plan_with_advice(job: BuildJob) -> Planned:
     """Run the stages, then add the advice and the models that fed initializers need."""
+    hasher = ThreadPoolExecutor(1)
+    hashing = hasher.submit(source_digests, job.source)
+    hasher.shutdown(wait=False)
     planned = run_stages(job)
 
     def replan(options: Options) -> Planned:
@@ -118,10 +126,10 @@ def plan_with_advice(job: BuildJob) -> Planned:
 
     has_choice = not planned.support.facts.model.plugins
     advice = advise(planned, job.options, replan) if has_choice else []
-    weight_names = job.reader.weight_names
     plan = msgspec.structs.replace(
-        planned.plan, advice=advice, weight_names=weight_names, source=source_digest(job.source)
+        planned.plan, advice=advice, weight_names=job.reader.weight_names
     )
+    plan.source, plan.source_xxh128 = hashing.result() or (None, None)
     if not job.dry:
         model = planned.support.facts.model
         plan = with_initializer_models(plan, model, job.reader, job.store, job.pool)
@@ -130,11 +138,18 @@ def plan_with_advice(job: BuildJob) -> Planned:
 
 def run_stages(job: BuildJob, *, fold: bool = True) -> Planned:
     """Analyse the model, place its nodes and build its engines, repairing each failure."""
-    attempt = Attempt(fold)
+    attempt, profile = Attempt(fold), given_profile(job.options, job.pool)
     while True:
         try:
             if attempt.overrides is None:
-                analysis = _analyse(job, attempt)
+                loaded = _load_with_facts(job, attempt)
+                risky = nodes_likely_to_fail(loaded[0], job.pool.target)
+                if risky - attempt.alternative_lowerings:
+                    lowerings = attempt.alternative_lowerings | risky
+                    facts = loaded[0].each_profile
+                    attempt = replace(attempt, alternative_lowerings=lowerings, earlier_facts=facts)
+                    continue
+                analysis = _analyse(job, loaded, profile)
             layout = _place(job, analysis, attempt.overrides)
             model = analysis.support.facts.model
             if failed := nodes_to_lower_again(model, layout) - attempt.alternative_lowerings:
@@ -178,11 +193,10 @@ def _keeps_stretches(layout: Layout, model: Model) -> bool:
     return not model.stretches.keys() - {node for group in layout.ids for node in group.nodes}
 
 
-def _analyse(job: BuildJob, attempt: Attempt) -> Analysis:
-    """Load the model, derive its shapes, and find each node's support and cost."""
+def _analyse(job: BuildJob, loaded: Loaded, profile: DeviceProfile | None) -> Analysis:
+    """Find each node's support and cost. If the model suits one engine, build that at once."""
     pool, warner = job.pool, job.warner
-    profile = given_profile(job.options, pool)
-    facts, options, calibration = _load_with_facts(job, attempt)
+    facts, options, calibration = loaded
     facts = with_equal_axes(facts)
 
     workload, notes = Workload(facts), list[Note]()
@@ -201,9 +215,9 @@ def _analyse(job: BuildJob, attempt: Attempt) -> Analysis:
 
     if profile is None and facts.model.plugins:  # ONNX Runtime cannot time it
         profile = unmeasured_profile(options, pool)
-    if profile is None and options.no_check and engine_builder:  # a clear win needs no timing
+    if profile is None and engine_builder:  # a build times the CPU only if that can move a node
         untimed = try_single_engine(costs_with(unmeasured_profile(options, pool)))
-        if untimed.single_engine:
+        if untimed.single_engine or options.strategy != "auto":
             return untimed
     if profile is None:
         profile, notes = measured_profile(workload, options, job.store, pool, warner)
@@ -211,10 +225,10 @@ def _analyse(job: BuildJob, attempt: Attempt) -> Analysis:
     return try_single_engine(costs_with(profile))
 
 
-def _load_with_facts(job: BuildJob, attempt: Attempt) -> tuple[Facts, Options, Calibration]:
+def _load_with_facts(job: BuildJob, attempt: Attempt) -> Loaded:
     """Load and analyse the model; a second time, if the ranges decide Ifs that change a rank."""
 
-    def load(assumptions: Assumptions | None) -> tuple[Facts, Options, Calibration]:
+    def load(assumptions: Assumptions | None) -> Loaded:
         model, options, calibration = _load(job, attempt, assumptions)
         job.warner.progress("Deriving shape ranges")
         facts = analyse(model, options, job.store, job.pool.ort.open, attempt.earlier_facts)

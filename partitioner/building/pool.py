@@ -82,6 +82,7 @@ class BuildPool:
         self.cache = None if options.no_cache else Cache(options.cache_dir)
         self.checksums: dict[str, str] = {}  # per engine file
         self.times: dict[str, dict[str, NodeTime]] = {}  # of the models timed so far, by key
+        self.findings: dict[str, NetworkCheck] = {}  # of the networks checked so far, by key
         self.had_transient_failure = False  # one has shaped the result, and may not happen again
         self._job_sent = threading.Event()
         self._local_timings = b""  # without a cache, they still serve this build's later engines
@@ -126,6 +127,14 @@ class BuildPool:
     def is_parallel(self) -> bool:
         """Whether builds overlap. Classic TensorRT's only do on request, as they time kernels."""
         return self._workers.jobs > 1 and (self._jobs_given or self.toolchain.flavour == "rtx")
+
+    @property
+    def has_second_worker(self) -> bool:
+        return self._workers.started > 1
+
+    def start_second_worker(self) -> None:
+        if not self.has_second_worker:
+            self._workers.start_another()
 
     def map(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         with ThreadPoolExecutor(self._workers.jobs if self.is_parallel else 1) as threads:
@@ -184,8 +193,16 @@ class BuildPool:
         inexact = {op: spec.inexact for (domain, op), spec in SPECS.items() if not domain}
         packed = list(map(PackedArray.of, inputs))
         job = Check(request, os.fsencode(self.models), packed, generated, inexact, self.custom_ops)
-        room = limits.generated_run_bytes(inputs)
-        answer = self._send(job, request.model, Limits(memory=room) if generated else Limits())
+        identity = msgspec.structs.replace(job, folder=b"")
+        key = hashlib.sha256(msgspec.msgpack.encode([self.circumstances, identity])).hexdigest()
+        finding = self.findings.get(key) or self._check(job, limits.generated_run_bytes(inputs))
+        if not finding.transient:
+            self.findings[key] = finding
+        return finding
+
+    def _check(self, job: Check, room: int) -> NetworkCheck:
+        generated = job.generated
+        answer = self._send(job, job.request.model, Limits(memory=room) if generated else Limits())
         remedy = " on generated inputs; give real ones with --sample" if generated else ""
         return answer.finding or NetworkCheck(unchecked=answer.problem + remedy, transient=True)
 

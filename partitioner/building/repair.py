@@ -10,10 +10,12 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from partitioner.building.culprits import KnownCulprits, context_of
+from partitioner.engines.targets import BuildTarget
 from partitioner.graph.model import Model
-from partitioner.graph.nodes import is_fused, is_if, name_of, walk
+from partitioner.graph.nodes import is_fused, is_if, name_of, walk, written
 from partitioner.ops.fused import alternative_lowering_key
 from partitioner.ops.registry import spec_of
+from partitioner.ops.spec import Trait
 from partitioner.planning.explain import explain
 from partitioner.planning.layout import Group, Layout
 from partitioner.planning.support import Overrides
@@ -85,6 +87,18 @@ def _caused_by_options(message: str) -> str | None:
     if "within workspace limit" in message:
         return "TensorRT has no kernel for it that fits the workspace; raise --workspace"
     return None
+
+
+def nodes_likely_to_fail(facts: Facts, target: BuildTarget) -> frozenset[str]:
+    """Return the keys of the nodes to lower the other way at once, which spares a failed build."""
+    nodes = list(facts.model.graph)
+    fragile = [node for node in nodes if Trait.FAILS_ON_SIZES_FROM_DATA in spec_of(node).traits]
+    if not fragile or target.flavour != "rtx":
+        return frozenset()
+    sizers = filter(facts.sized_by_data, nodes)  # unlike NonZero or NMS, they can share an engine
+    sources = facts.size_sources(value for node in sizers for value in written(node))
+    at_risk = (node for node in fragile if sources & facts.size_sources(node.outputs))
+    return frozenset(map(alternative_lowering_key, at_risk))
 
 
 def nodes_to_lower_again(model: Model, layout: Layout) -> frozenset[str]:

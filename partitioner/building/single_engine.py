@@ -27,13 +27,14 @@ def build_as_single_engine(
 ) -> Layout | None:
     """Try to build the model as one engine. Return the layout if it builds and no probe objects.
 
-    Unless the CPU's times are known, the engine must also be predicted to win by far.
+    Under `auto`, unless the CPU's times are known, the engine must also be predicted to win by far.
     """
     nodes, presumed = support.facts.model.graph, replace(support, classify=support.presume)
     if any(presumed.rejection(node, overrides) for node in nodes):
         return None
     layout = place(presumed, costs, options, overrides)
-    if not (_is_one_engine(layout) if costs.times.measured else is_clearly_best(layout)):
+    is_settled = costs.times.measured or options.strategy != "auto"
+    if not (_is_one_engine(layout) if is_settled else is_clearly_best(layout)):
         return None
     builds = engine_builder.build_ahead(layout, lambda: not any(map(support.classify, nodes)))
     return layout if builds else None

@@ -58,6 +58,7 @@ class Block(msgspec.Struct, kw_only=True):
     checked: Checked | None = None  # of an engine: what its numbers were compared on
     check_note: str = ""  # on which inputs, or why on none
     engine_bytes: int | None = None
+    engine_xxh128: str | None = None  # a session checks this, which is quicker than SHA-256
     weight_bytes: int | None = None  # of the files that its model refers to, which others may share
 
     @property
@@ -148,6 +149,7 @@ class Plan(msgspec.Struct, kw_only=True):
     format: int
     producer: str
     source: str | None = None  # the model's digest, external weights included, if it was recorded
+    source_xxh128: str | None = None  # of the same bytes, by which a session knows them sooner
     blocks: list[Block]
     fallbacks: list[Fallback]
     summary: Summary

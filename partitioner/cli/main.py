@@ -25,6 +25,7 @@ from partitioner.errors import (
     system_error,
 )
 from partitioner.report.text import printable
+from partitioner.system.launch import NO_BLAS_SPINNING
 
 _BAD_INPUT, _OUR_FAULT, _PIPE_CLOSED = 2, 70, 141
 _TRACEBACK = "PARTITIONER_TRACEBACK"
@@ -116,6 +117,8 @@ def _is_from_broken_onnx_runtime(error: BaseException | None) -> bool:
 
 
 def main() -> NoReturn:
+    if "exec" not in sys.argv:  # whose program keeps its own environment
+        os.environ.update(NO_BLAS_SPINNING | dict(os.environ))
     guard_streams()
     stop_on_signals()
     status = run()

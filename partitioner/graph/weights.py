@@ -7,9 +7,12 @@ the bytes of a model that refers to them depend on every weight.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Iterable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx
@@ -18,11 +21,36 @@ import onnx_ir as ir
 from partitioner.errors import ModelError
 from partitioner.graph.nodes import SMALL
 from partitioner.system.protos import WEIGHTS
+from partitioner.system.wire import INLINE_BYTES
 
-_INLINE_BYTES = 16 << 10  # shape operands must be inline: ONNX Runtime infers shapes from them
-_CHUNK = 8 << 20
+_CHUNK = 2 << 20
 _THREADS = 4
 _ONNX_LAYOUT_TYPES = "<f4", "<f2", "<V2", "|i1", "|u1"  # NumPy and ONNX lay these out alike
+
+
+class EmbeddedTensor(ir.LazyTensor):
+    """A weight inside a model's file. It is read on each use, so that it never stays resident."""
+
+    def __init__(
+        self,
+        open_file: Callable[[], AbstractContextManager[BinaryIO]],
+        offset: int,
+        header: onnx.TensorProto,
+    ) -> None:
+        dtype, dims = ir.DataType(header.data_type), list(header.dims)
+
+        def read() -> ir.TensorProtocol:
+            with open_file() as file:
+                array = np.fromfile(file, dtype.numpy(), math.prod(dims), offset=offset)
+            return ir.Tensor(array.reshape(dims), dtype)
+
+        super().__init__(read, dtype, ir.Shape(dims), name=header.name)
+        self.open_file, self.offset = open_file, offset
+
+
+def open_weight(tensor: ir.ExternalTensor | EmbeddedTensor) -> AbstractContextManager[BinaryIO]:
+    """Open the file that holds a weight at its `offset`."""
+    return tensor.open_file() if isinstance(tensor, EmbeddedTensor) else open(tensor.path, "rb")
 
 
 class WeightStore:
@@ -71,7 +99,8 @@ class WeightStore:
 
 
 def is_inline(tensor: ir.TensorProtocol) -> bool:
-    return tensor.dtype == ir.DataType.STRING or tensor.nbytes <= _INLINE_BYTES
+    """Shape operands must be inline: ONNX Runtime infers shapes from them."""
+    return tensor.dtype == ir.DataType.STRING or tensor.nbytes <= INLINE_BYTES
 
 
 def _storage_key(tensor: ir.TensorProtocol) -> Hashable:
@@ -103,7 +132,7 @@ def _chunks(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
     if is_array and tensor.numpy().dtype.str in _ONNX_LAYOUT_TYPES:
         yield np.ravel(tensor.numpy()).view(np.uint8).data  # `tobytes` would copy it
         return
-    if not isinstance(tensor, ir.ExternalTensor):
+    if not isinstance(tensor, ir.ExternalTensor | EmbeddedTensor):
         data = tensor.tobytes() if tensor.size else b""
         if len(data) != tensor.nbytes:
             raise ModelError(
@@ -112,7 +141,7 @@ def _chunks(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
             )
         yield data
         return
-    with open(tensor.path, "rb") as file:  # read, not mapped, so that it never stays resident
+    with open_weight(tensor) as file:  # read, not mapped, so that it never stays resident
         file.seek(tensor.offset or 0)
         for start in range(0, tensor.nbytes, _CHUNK):
             yield file.read(min(_CHUNK, tensor.nbytes - start))

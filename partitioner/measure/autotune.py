@@ -12,13 +12,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from partitioner.building.build import build_bundle, dry_run, watched, why_not_replace
+from partitioner.building.build import build_bundle, dry_run, why_not_replace
 from partitioner.building.gate import require_few_cpu_nodes
 from partitioner.bundle.format import Plan
 from partitioner.bundle.writer import seal, staged
 from partitioner.errors import DeviceError, OptionError
 from partitioner.kernels.device import open_device
 from partitioner.measure.bench import interleaved
+from partitioner.model.watch import watched
 from partitioner.options import Options
 from partitioner.planning.place import place
 from partitioner.runtime.session import InferenceSession

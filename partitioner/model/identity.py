@@ -3,35 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import shutil
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, EncodeError
-from numpy.typing import NDArray
 
 from partitioner.errors import ModelError
-from partitioner.model.watch import opened
+from partitioner.model.watch import WatchedModel, opened
 from partitioner.model.wire import parse_without_weights
+from partitioner.system.digests import Chunks, Digests, chunks_of, digests_of, xxh128
 from partitioner.system.paths import PathLike, as_path, real_path
 from partitioner.system.protos import external_locations, has_seeded_node, weight_names
+from partitioner.system.wire import mapped_bytes
 from partitioner.tensors.signature import Port
 
 MODEL_CHANGED = "the model's file has changed since the session opened it; open a new session"
 
 _MOST_HELD = 32  # open files for one model
 
+Recall = Callable[[str], str | None]  # gives the SHA-256 that goes with an XXH128, if it is known
+
 
 @dataclass(frozen=True)
 class ModelIdentity:
-    digest: str  # it covers the external weights
+    digests: Digests  # they cover the external weights
     inputs: dict[str, Port]
     weights: list[str]
     locations: list[str]  # of the external weights, relative to the model
@@ -39,24 +40,24 @@ class ModelIdentity:
     size: int  # in bytes, with the external weights
     is_seeded: bool  # a random operator has a seed
 
+    @property
+    def digest(self) -> str:
+        return self.digests.sha256
 
-def identify(model: PathLike | bytes) -> ModelIdentity:
-    """Hash the model and its weights, and read the facts that a session needs of it."""
+
+def identify(model: PathLike | bytes, recall: Recall | None = None) -> ModelIdentity:
+    """Hash the model and its weights, and read the facts that a session needs of it.
+
+    If `recall` knows the model, that spares most of the hashing.
+    """
     try:
-        if isinstance(model, bytes):
-            data = np.frombuffer(model, np.uint8)
-        else:
-            with opened(model) as file:
-                data, model = np.fromfile(file, np.uint8), as_path(model)
-        proto = _parse_graph(data)
-        digest, locations = hashlib.sha256(data.data), sorted(set(external_locations(proto)))
+        proto = _parse_graph(model)
+        locations = sorted(set(external_locations(proto)))
         if locations and isinstance(model, bytes):
             raise ModelError("the model is given as bytes, and has external weights; give its path")
-        files = [] if isinstance(model, bytes) else [model, *(model.parent / n for n in locations)]
-        if bad := [path for path in files if not path.is_file()]:
-            raise ModelError(f"{bad[0]} is not a file; save the model with its weights beside it")
-        whole_digest = _with_weights(digest, files[1:])
-        size = data.size + sum(path.stat().st_size for path in files[1:])
+        files = [] if isinstance(model, bytes) else _files_of(model, locations)
+        digests = _hash(model, files[1:], recall)
+        size = len(model) if isinstance(model, bytes) else sum(p.stat().st_size for p in files)
         changed = [max(path.stat().st_ctime_ns, path.lstat().st_ctime_ns) for path in files]
     except OSError as error:
         message = f"cannot read {error.filename}: {error.strerror}; keep it in place"
@@ -66,35 +67,64 @@ def identify(model: PathLike | bytes) -> ModelIdentity:
     inputs = {info.name: Port.of(info) for info in proto.graph.input}
     weights, is_seeded = list(dict.fromkeys(weight_names(proto))), has_seeded_node(proto)
     changed_ns = max(changed, default=0)
-    return ModelIdentity(whole_digest, inputs, weights, locations, changed_ns, size, is_seeded)
+    return ModelIdentity(digests, inputs, weights, locations, changed_ns, size, is_seeded)
 
 
-def source_digest(model: onnx.ModelProto | PathLike) -> str | None:
+def source_digests(model: onnx.ModelProto | PathLike) -> Digests | None:
     """Return a plan's `source`. None for a pipe, or for a model in memory of over 2 GiB."""
     if not isinstance(model, onnx.ModelProto):
-        return identify(model).digest if as_path(model).is_file() else None
+        return identify(model).digests if as_path(model).is_file() else None
     try:
-        digest = hashlib.sha256(model.SerializeToString())
+        data = model.SerializeToString()
     except EncodeError:
         return None
-    return _with_weights(digest, map(Path, sorted(set(external_locations(model)))))
+    return digests_of([data], *map(_read, sorted(set(external_locations(model)))))
+
+
+def is_unchanged(model: Path, identity: ModelIdentity) -> bool:
+    """Whether the model at this path, with its weights, is still the one that was identified."""
+    files = [model, *(model.parent / location for location in identity.locations)]
+    try:
+        return xxh128(*map(_read, files)) == identity.digests.xxh128
+    except OSError:
+        return False
 
 
 def is_source(digest: str, model: onnx.ModelProto | PathLike) -> bool:
     """Whether a plan with this `source` was made from the model: as a file, or loaded from it."""
-    if source_digest(model) in (digest, None):
+    if (digests := source_digests(model)) is None or digests.sha256 == digest:
         return True
     with contextlib.suppress(DecodeError, ValueError, onnx.checker.ValidationError):
         if not isinstance(model, onnx.ModelProto):
-            return source_digest(onnx.load(as_path(model), "protobuf")) == digest
-    return False
+            digests = source_digests(onnx.load(as_path(model), "protobuf"))
+    return digests is not None and digests.sha256 == digest
 
 
-def _with_weights(digest: hashlib._Hash, files: Iterable[Path]) -> str:
-    for path in files:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+def _files_of(model: PathLike, locations: list[str]) -> list[Path]:
+    """Return the model's path, and then those of its external weights."""
+    files = [path := as_path(model), *(path.parent / location for location in locations)]
+    if bad := [path for path in files if not path.is_file()]:
+        raise ModelError(f"{bad[0]} is not a file; save the model with its weights beside it")
+    return files
+
+
+def _hash(model: PathLike | bytes, weights: list[Path], recall: Recall | None) -> Digests:
+    def contents() -> list[Chunks]:
+        return [[model] if isinstance(model, bytes) else _read(model), *map(_read, weights)]
+
+    if isinstance(model, WatchedModel):
+        for path in weights:
+            model.note_weights(real_path(path))
+        model.digests = model.digests or digests_of(*contents())
+        return model.digests
+    if recall is not None and (known := recall(quick := xxh128(*contents()))):
+        return Digests(known, quick)
+    return digests_of(*contents())
+
+
+def _read(path: PathLike) -> Iterator[bytes]:
+    with opened(path) as file:
+        yield from chunks_of(file)
 
 
 class ModelFiles(NamedTuple):
@@ -140,7 +170,12 @@ def private_copy(model: ModelFiles | bytes, folder: Path) -> Path | bytes:
     return folder / model.name
 
 
-def _parse_graph(data: NDArray[np.uint8]) -> onnx.ModelProto:
+def _parse_graph(model: PathLike | bytes) -> onnx.ModelProto:
     """Parse the model. Its large initializers may lack their data."""
+    if isinstance(model, bytes):
+        data = memoryview(model)
+    else:
+        with opened(model) as file:
+            data = mapped_bytes(file) if file.peek(1) else memoryview(b"")
     apart = parse_without_weights(data)
     return apart[0] if apart else onnx.ModelProto.FromString(data.tobytes())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +15,13 @@ from google.protobuf.message import DecodeError
 
 from partitioner.errors import ModelError
 from partitioner.graph.opsets import needs_conversion
-from partitioner.model.watch import WatchedModel, opened
-from partitioner.model.wire import GRAPH, fields, parse_without_weights
+from partitioner.graph.weights import EmbeddedTensor
+from partitioner.model.watch import WatchedModel, opened, reopened, watched
+from partitioner.model.wire import GRAPH, parse_without_weights
 from partitioner.system import limits
 from partitioner.system.paths import PathLike, as_path, real_path
 from partitioner.system.protos import graphs_in, nodes_in, tensors_in, weight_names
+from partitioner.system.wire import fields, mapped_bytes
 
 Source = str | os.PathLike[str] | onnx.ModelProto
 Tensors = dict[str, ir.TensorProtocol]
@@ -47,10 +49,10 @@ def load(source: Source) -> onnx.ModelProto:
 
 
 class ModelReader:
-    """Reads a large file once, though the stages may load it many times."""
+    """Parses a large file once, though the stages may load it many times, and not its weights."""
 
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self._source = watched(source)
         self.weight_names: list[str] = []  # as the file has them, once it has been loaded
 
     def load(self) -> tuple[onnx.ModelProto, Tensors]:
@@ -63,18 +65,23 @@ class ModelReader:
     @cached_property
     def _without_weights(self) -> tuple[onnx.ModelProto, Tensors] | None:
         """A large file's model and its large initializers, kept apart; None for other sources."""
-        if not isinstance(self._source, str | os.PathLike):
+        if not isinstance(self._source, WatchedModel):
             return None
         try:
             if not (path := as_path(self._source)).is_file() or path.stat().st_size < _LARGE_FILE:
                 return None
             with opened(self._source) as file:
-                parsed = parse_without_weights(np.fromfile(file, np.uint8))
+                parsed = parse_without_weights(mapped_bytes(file))
         except OSError:
             return None  # `load` says what is wrong
         if parsed is None or needs_conversion(parsed[0]):
             return None
-        return parsed[0], {name: ir.Tensor(array, name=name) for name, array in parsed[1].items()}
+        (proto, offsets), open_file = parsed, partial(reopened, self._source)
+        return proto, {
+            header.name: EmbeddedTensor(open_file, offsets[header.name], header)
+            for header in proto.graph.initializer
+            if header.name in offsets
+        }
 
 
 def _load_checked(source: Source, already_read: onnx.ModelProto | None) -> onnx.ModelProto:

@@ -8,9 +8,13 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from partitioner.errors import ModelError
+from partitioner.system.digests import Digests
 from partitioner.system.paths import PathLike, as_path, real_path
+
+_Source = TypeVar("_Source")
 
 
 class WatchedModel(os.PathLike[str]):
@@ -20,6 +24,7 @@ class WatchedModel(os.PathLike[str]):
         self._path = as_path(path)
         self._stamp: tuple[int, ...] | None = None
         self._weights: dict[Path, tuple[int, ...]] = {}  # the stamp of each external file
+        self.digests: Digests | None = None  # of its files, once they have been hashed
 
     def __fspath__(self) -> str:
         return str(self._path)
@@ -43,9 +48,25 @@ class WatchedModel(os.PathLike[str]):
 
     def confirm_weights(self) -> None:
         """Raise ModelError if the weights have changed. A build reads them lazily, so ask last."""
-        for path, first in self._weights.items():
+        for path, first in list(self._weights.items()):
             if not path.exists() or stamp(path.stat()) != first:
                 raise _changed_error(path)
+
+
+def watched(model: _Source) -> _Source | WatchedModel:
+    """Wrap a model's path, so that a change to its files is noticed."""
+    if isinstance(model, str | os.PathLike) and not isinstance(model, WatchedModel):
+        return WatchedModel(model)
+    return model
+
+
+@contextlib.contextmanager
+def reopened(model: WatchedModel) -> Iterator[io.BufferedReader]:
+    """Open a model that has been read before. If it is gone by now, that is a change too."""
+    if not as_path(model).exists():
+        raise _changed_error(as_path(model))
+    with opened(model) as file:
+        yield file
 
 
 @contextlib.contextmanager

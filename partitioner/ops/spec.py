@@ -34,6 +34,7 @@ class Trait(Flag):
     NEVER_FOLDED = auto()  # TensorRT recognises quantised weights by these nodes
     OPTIONAL_OUTPUTS = auto()  # TensorRT refuses all but the first, so unread ones are dropped
     PROBE_BUILDS = auto()  # it often parses, and then fails to build
+    FAILS_ON_SIZES_FROM_DATA = auto()  # often, in an engine that computes such a size itself
     HIDES_A_PRODUCT = auto()  # TensorRT computes it with one, though ONNX defines it without
     REWRITE_ADDS_WORK = auto()  # which the CPU, running the user's node, would not do
     TESTS_FOR_NAN = auto()

@@ -6,6 +6,7 @@ float16 made the copy. The block that reads a copy gets a node that computes it.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Sequence
 from functools import cached_property
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 
 from partitioner.graph.model import Model
 from partitioner.graph.nodes import LooseNode, walk
+from partitioner.graph.weights import EmbeddedTensor, open_weight
 from partitioner.planning.float16_conversion import Float16Converter
 
 _LEAST_BYTES = 1 << 20  # a smaller copy is not worth another node
@@ -40,12 +42,13 @@ def weight_readers(nodes: Iterable[ir.Node]) -> Readers:
 
 
 def weight_array(value: ir.Value) -> NDArray[Any]:
-    """Return a constant's data. An external tensor's `numpy()` would keep its file open."""
+    """Return a constant's data. One in a file is mapped, since few of its pages may matter."""
     tensor = value.const_value
     assert tensor is not None
-    if isinstance(tensor, ir.ExternalTensor):
-        shape = tuple(tensor.shape.numpy())
-        return np.memmap(tensor.path, tensor.dtype.numpy(), "r", tensor.offset or 0, shape)
+    if isinstance(tensor, ir.ExternalTensor | EmbeddedTensor):
+        with open_weight(tensor) as file:
+            shape = tuple(tensor.shape.numpy())
+            return np.memmap(file, tensor.dtype.numpy(), "r", tensor.offset or 0, shape)
     return tensor.numpy()
 
 
@@ -137,9 +140,16 @@ def _are_equal(one: NDArray[Any], other: NDArray[Any]) -> bool:
     """Whether the bits are equal once `one` has the type of `other`. It stops at a difference."""
     if one.shape != other.shape:
         return False
-    parts = (slice(start, start + _ROWS) for start in range(0, len(one), _ROWS))
+    if one.ndim == 2:  # a transposed matrix is far quicker to read in squares than in rows
+        parts: Iterable[Any] = itertools.product(*map(_slices, one.shape))
+    else:
+        parts = _slices(len(one))
     with np.errstate(over="ignore"):
         return all(one[i].astype(other.dtype).tobytes() == other[i].tobytes() for i in parts)
+
+
+def _slices(length: int) -> list[slice]:
+    return [slice(start, start + _ROWS) for start in range(0, length, _ROWS)]
 
 
 def _deriving_node(op: str, source: ir.Value, copy: ir.Value, **attributes: Any) -> ir.Node:

@@ -11,6 +11,8 @@ import msgspec
 LAUNCH_VARIABLE = "PARTITIONER_EXEC"  # cli/startup/sitecustomize.py names it too
 # ONNX Runtime's telemetry has a thread, for which a forked process waits for ever as it exits.
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
+# By default, OpenBLAS's threads spin for a tenth of a second after its import and each product.
+NO_BLAS_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "16"}
 
 
 class Launch(msgspec.Struct):

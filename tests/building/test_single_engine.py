@@ -18,15 +18,15 @@ def heavy(last="Tanh(c)"):
     return model(TEXT.replace("LAST", last), w=noise(512, 512) / 32)
 
 
-def test_only_a_clear_win_with_no_check_goes_untimed(build):
+def test_a_build_times_the_cpu_only_if_that_can_move_a_node(build):
     def measured(proto, **options):
         return build(proto, device_profile=None, **options)[1].summary.cpu_measured
 
     light = model("(float[2] x) => (y) { y = Tanh(x) }")
-    assert not measured(heavy(), no_check=True, strategy="auto")
-    assert measured(heavy())
-    assert measured(heavy("Neg(c)"), no_check=True)
-    assert measured(light, no_check=True)
+    assert not measured(heavy(), strategy="auto")
+    assert not measured(heavy("Neg(c)"), strategy="fewest", exclude_op="Neg")
+    assert measured(heavy("Neg(c)"), strategy="auto", exclude_op="Neg")
+    assert measured(light, strategy="auto")
 
 
 @pytest.mark.parametrize("objects", [False, True])

@@ -19,15 +19,14 @@ PROTO = model("(float[1, 600] x) => (y) { y = MatMul(x, single) }", **WEIGHTS)
 
 
 def apart(data):
-    return parse_without_weights(np.frombuffer(data, np.uint8))
+    return parse_without_weights(memoryview(data))
 
 
 def test_the_parts_make_up_the_model():
-    proto, arrays = apart(PROTO.SerializeToString())
-    assert list(arrays) == ["single", "half", "bytes"]
+    proto, offsets = apart(data := PROTO.SerializeToString())
+    assert list(offsets) == ["single", "half", "bytes"]
     for tensor in proto.graph.initializer[:3]:
-        np.testing.assert_array_equal(arrays[tensor.name], WEIGHTS[tensor.name], strict=True)
-        tensor.raw_data = arrays[tensor.name].tobytes()
+        tensor.raw_data = data[offsets[tensor.name] :][: WEIGHTS[tensor.name].nbytes]
     assert proto == PROTO
 
 

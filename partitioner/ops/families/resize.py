@@ -19,7 +19,7 @@ from partitioner.ops.operands import Operands, Shapes, SizeOperands
 from partitioner.ops.resize_gathers import fix_positions, resized_by_gathers
 from partitioner.ops.resize_matrices import resized_by_matrices
 from partitioner.ops.size_guards import require_opt_sizes, require_same_size
-from partitioner.ops.spec import Half, Refusal, by_values, supported
+from partitioner.ops.spec import Half, Refusal, Trait, by_values, supported
 from partitioner.tensors.value_types import Dims
 
 _VIEWS = ("Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
@@ -119,6 +119,7 @@ _resize = partial(
     probe_key=by_values,
     correctness_rewrites=[rewrites.refuse_tested_nan, fix_positions],
     alternative_lowering=_lower_resize,
+    traits=Trait.FAILS_ON_SIZES_FROM_DATA,
     guard=_guard_resize,
     trust=_trust_resize,
     shape=_resize_shape,
