@@ -13,7 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench.build_time import build, compile_packages, flags_for
+from bench.costs import build, corpus_case
+from bench.processes import compile_packages
 
 CALL = "import sys, numpy, {library}; {library}.{opening}.run(None, dict(numpy.load(sys.argv[2])))"
 OURS = CALL.format(library="partitioner", opening="InferenceSession(sys.argv[1], 'cpu')")
@@ -52,8 +53,7 @@ def main():
     for name in arguments.names:
         with tempfile.TemporaryDirectory() as temporary:
             folder, scratch = arguments.folder, Path(temporary)
-            flags = *flags_for(folder, name), "--strategy=fewest", "--no-check"
-            build(folder / f"{name}.onnx", scratch, *flags)
+            build(corpus_case(folder, name), scratch, "--strategy=fewest", "--no-check")
             os.sync()  # or writing the bundle out would take time from the first turns
             compare(name, scratch / "bundle", folder, arguments.repeats)
 

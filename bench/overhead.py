@@ -81,12 +81,13 @@ def runtime_overhead(folder):
     print(f"an empty ONNX Runtime call: {found['bare'] / BLOCKS:.1f} us")
     print(f"ours per CPU block: {(found['ours'] - found['bare']) / BLOCKS:.1f} us")
 
-    bundle = chain(folder / "mixed", ["Neg", "Abs"] * BLOCKS, exclude_op="Neg")
+    bundle = chain(folder / "mixed", ["Neg", "ReduceMax"] * BLOCKS, exclude_op="Neg")
     for graphs in (True, False):
         with (
             partitioner.InferenceSession(bundle, "cuda", cuda_graphs=graphs) as session,
             ExitStack() as stubs,
         ):
+            assert sum(block.has_guards for block in session.plan.blocks) == BLOCKS
             gpu.counts.clear()
             session.warm_up(FEED)
             session.run(None, FEED)
@@ -102,7 +103,7 @@ def runtime_overhead(folder):
             found = microseconds({"ours": ours, "each": with_binding, "once": bound_once})
         each, once = ((found["ours"] - found[bare]) / BLOCKS for bare in ("each", "once"))
         print(
-            f"ours per engine block, with its copies, its wait and the CPU block before it, graphs={graphs}: "
+            f"ours per engine block, with its guards, its copies, its wait and the CPU block before it, graphs={graphs}: "
             f"{each:.1f} us; over ONNX Runtime with its input bound once, {once:.1f} us"
         )
 

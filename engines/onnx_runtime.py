@@ -71,6 +71,7 @@ class OrtConfig:
     shares_cores: bool = True  # other sessions run between this one's calls
     saturates: bool = True  # without VNNI, its fastest products of uint8 and int8 can overflow
     profile_in: Path | None = None  # a folder for the profile, and for the optimised graph
+    as_written: bool = False  # a model that is refused is not opened in its CPU form
     records_providers: bool = False  # so that the session can say which one took each node
 
 
@@ -103,7 +104,8 @@ class OrtModel:
             if not config.optimise and not (isinstance(model, bytes) and b"NBits" in model):
                 options.add_session_config_entry("session.disable_prepacking", "1")
             providers = list(config.providers)
-            self.session = open_session(model, options, providers=providers, enable_fallback=0)
+            opener = OrtSession if config.as_written else open_session
+            self.session = opener(model, options, providers=providers, enable_fallback=0)
         self.types: dict[str, str] = {arg.name: arg.type for arg in self.session.get_outputs()}
         self.outputs = list(self.types)
         edges = [*self.session.get_inputs(), *self.session.get_outputs()]

@@ -15,7 +15,7 @@ from typing import Any
 
 from partitioner.engines import fit, flavour, streaming
 from partitioner.engines.choice import UnsupportedGpu as UnsupportedGpu
-from partitioner.engines.context import REMEDY, Context
+from partitioner.engines.context import REMEDY, Context, Shape
 from partitioner.engines.context import EngineFailure as EngineFailure
 from partitioner.engines.context import ShapeRefused as ShapeRefused
 from partitioner.engines.fit import REBUILD
@@ -36,6 +36,11 @@ _REFUSAL = re.compile(
     r"|driver version is insufficient",
     re.IGNORECASE,
 )
+
+
+# TensorRT-RTX adds kernels to an engine's runtime cache for each new shape, and never drops any.
+MOST_CACHE_BYTES = 256 << 20
+_SHAPES_PER_LOOK, _MOST_SHAPES = 1 << 10, 1 << 16  # measuring the cache means serialising it
 
 
 class Mode(Enum):
@@ -148,6 +153,7 @@ class Engine:
         self.contexts: set[Context] = set()  # the open ones
         self._configs: dict[Mode, Any] = {}
         self._cache: Any = None
+        self._shapes_seen: set[int] = set()  # their hashes
         self._engine = deserialize()
         if self._engine is None:
             raise loader.failure("load an engine", REBUILD)
@@ -185,8 +191,25 @@ class Engine:
         self.max_scratch_bytes: int = self._engine.device_memory_size_v2
 
     def runtime_cache(self) -> bytes:
-        blob = self._lock.run(lambda: None if self._cache is None else self._cache.serialize())
+        """Return the compiled kernels. Once they are too many, empty the cache first."""
+
+        def serialise() -> Any:
+            if (blob := self._cache.serialize()) is not None and blob.nbytes > MOST_CACHE_BYTES:
+                self._cache.reset()
+                return self._cache.serialize()
+            return blob
+
+        blob = None if self._cache is None else self._lock.run(serialise)
         return b"" if blob is None else bytes(blob)
+
+    def note_shapes(self, shapes: Sequence[Shape]) -> None:
+        """Count the shapes that contexts are bound to, and now and then bound the runtime cache."""
+        if self._cache is not None and (key := hash(tuple(shapes))) not in self._shapes_seen:
+            if len(self._shapes_seen) >= _MOST_SHAPES:
+                self._shapes_seen.clear()
+            self._shapes_seen.add(key)
+            if not len(self._shapes_seen) % _SHAPES_PER_LOOK:
+                self.runtime_cache()
 
     def close(self) -> None:
         """Release the engine and its contexts, which must be idle."""
@@ -225,7 +248,7 @@ class Engine:
             self._cache = configs[Mode.LAZY].create_runtime_cache()
         if self._cache is None:
             raise self.loader.failure("configure an engine")
-        if runtime_cache:
+        if 0 < len(runtime_cache) <= MOST_CACHE_BYTES:
             self._cache.deserialize(runtime_cache)  # one made elsewhere is ignored
         managed = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         for mode in Mode:

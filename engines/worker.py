@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import importlib
 import os
 import pickle
@@ -32,6 +31,7 @@ from partitioner.engines.request import (
 from partitioner.errors import DeviceError, OptionError, PartitionerError
 from partitioner.kernels.device import gpu_info
 from partitioner.options import Options
+from partitioner.system.memory import return_freed_memory
 from partitioner.system.protos import parse_model
 
 REFUSALS = {kind.__name__: kind for kind in (OptionError, DeviceError, UnsupportedGpu)}
@@ -189,7 +189,7 @@ def _answer(builder: Builder, job: Job) -> Answer:
     if isinstance(job, Run):
         return _run(job)
     _loaded.clear()
-    _return_freed_memory()
+    return_freed_memory()
     if isinstance(job, Time):
         return _time(job)
     folder = Path(os.fsdecode(job.folder))
@@ -246,12 +246,6 @@ def _time(job: Time) -> Answer:
         return Answer(pickled=pickled(time_model(pickle.loads(job.trial))))
     except PartitionerError as error:
         return Answer(pickled=pickled(error))
-
-
-def _return_freed_memory() -> None:
-    """Trim the heap. Else glibc keeps what one library freed, on top of the next job's memory."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _listen(jobs: queue.SimpleQueue[Job], answers: IO[bytes]) -> None:

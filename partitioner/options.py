@@ -258,6 +258,9 @@ class Options:
         "Do not compare the engines with their fallback models.",
         in_rebuild=True,
     )
+    lean: bool = _option(
+        False, "--lean", "Refer to the model's weights, and do not copy them.", in_key=False
+    )
     time_plans: bool = _placement(
         False,
         "--time-plans",

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING
 
 from partitioner.building.gate import require_few_cpu_nodes
 from partitioner.building.imports import import_onnx_ir
-from partitioner.building.pool import BuildPool
+from partitioner.building.lean import make_lean, relative_to, require_file
+from partitioner.building.pool import BuildPool, Findings
 from partitioner.bundle.format import Plan
 from partitioner.bundle.writer import is_write_failure, not_a_bundle, seal, staged
 from partitioner.errors import BundleError, internal_errors, system_error
@@ -39,38 +40,51 @@ def build_bundle(
     edge_weight: float = 1,
     *,
     shares_gpu: bool = False,
+    findings: Findings | None = None,
 ) -> Plan:
-    """Plan the model, build its engines, and write the bundle to `output`."""
-    warner, model = Warner(), watched(model)
+    """Plan the model, build its engines, and write the bundle to `output`.
+
+    `findings` receives the checks of its networks, which `verify` then need not repeat.
+    """
+    model = watched(model)
+    lender = require_file(model) if options.lean else None
     with (
         internal_errors(),
         collector_paused(),
         staged(output, partial(why_not_replace, model)) as folder,
-        BuildPool(options, folder, shares_gpu=shares_gpu) as pool,
+        BuildPool(options, folder, shares_gpu=shares_gpu, findings=findings) as pool,
     ):
-        # The stages are slow to import. By now the first worker is starting beside that.
-        from partitioner.building.reuse import ReusableBuild
-
-        reusable = ReusableBuild(model, options, pool, edge_weight)
-        if (plan := reusable.restore(warner)) is not None:
-            require_few_cpu_nodes(plan, options)
-            return plan
-
-        if not shares_gpu and _is_large(model):
-            pool.start_second_worker()
-        import_onnx_ir()
-        from partitioner.building.pipeline import new_job, plan_with_advice
-
-        job = new_job(model, options, pool, warner, dry=False, edge_weight=edge_weight)
-        plan = plan_with_advice(job).plan
-        if isinstance(model, WatchedModel):
-            model.confirm_weights()
-        require_few_cpu_nodes(plan, options)
-        seal(folder, plan, pool.checksums)
-        repeatable = not (pool.had_transient_failure or pool.ort.was_stopped)
-        if plan.fallbacks and repeatable:  # a model that builds whole plans quickly
-            reusable.save(warner.subjects)
+        plan = _fill(pool, model, options, edge_weight)
+        if lender is not None:
+            make_lean(folder, plan, lender, relative_to(output))
         return plan
+
+
+def _fill(pool: BuildPool, model: Source, options: Options, edge_weight: float) -> Plan:
+    """Make the pool's folder a sealed bundle: from the cache, or else by the stages."""
+    if not pool.shares_gpu and _is_large(model):
+        pool.start_second_worker()
+    # The stages are slow to import. By now the workers are starting beside that.
+    from partitioner.building.reuse import ReusableBuild
+
+    warner, reusable = Warner(), ReusableBuild(model, options, pool, edge_weight)
+    if (plan := reusable.restore(warner)) is not None:
+        require_few_cpu_nodes(plan, options)
+        return plan
+
+    import_onnx_ir()
+    from partitioner.building.pipeline import new_job, plan_with_advice
+
+    job = new_job(model, options, pool, warner, dry=False, edge_weight=edge_weight)
+    plan = plan_with_advice(job).plan
+    if isinstance(model, WatchedModel):
+        model.confirm_weights()
+    require_few_cpu_nodes(plan, options)
+    seal(pool.folder, plan, pool.checksums)
+    repeatable = not (pool.had_transient_failure or pool.ort.was_stopped)
+    if plan.fallbacks and repeatable:  # a model that builds whole plans quickly
+        reusable.save(warner.subjects)
+    return plan
 
 
 @contextmanager

@@ -43,6 +43,8 @@ _WEIGHT_NAME = re.compile(rf"{WEIGHTS}/[0-9a-f]{{64}}".encode())
 T = TypeVar("T")
 R = TypeVar("R")
 
+Findings = dict[str, NetworkCheck]  # of one TensorRT's networks, by their requests and inputs
+
 
 class NotEvaluated(Exception):
     """The network could not be computed on these inputs."""
@@ -69,20 +71,21 @@ class BuildPool:
         models: Path | None = None,
         *,
         shares_gpu: bool = False,
+        findings: Findings | None = None,
     ) -> None:
         """`models` holds the weights that requests name, if they are not in `folder`.
 
         With `shares_gpu`, live calls disturb classic TensorRT's timings. So those are not stored,
         and the engines that they choose are cached apart from those of other builds.
         """
-        self._shares_gpu = shares_gpu
+        self.shares_gpu = shares_gpu
         self.folder, self.plugins = folder, libraries(options.plugin_libraries)
         self.models = models or folder / MODELS
         self.custom_ops = libraries(options.custom_op_libraries)
         self.cache = None if options.no_cache else Cache(options.cache_dir)
         self.checksums: dict[str, str] = {}  # per engine file
         self.times: dict[str, dict[str, NodeTime]] = {}  # of the models timed so far, by key
-        self.findings: dict[str, NetworkCheck] = {}  # of the networks checked so far, by key
+        self._findings = {} if findings is None else findings
         self.had_transient_failure = False  # one has shaped the result, and may not happen again
         self._job_sent = threading.Event()
         self._local_timings = b""  # without a cache, they still serve this build's later engines
@@ -194,10 +197,10 @@ class BuildPool:
         packed = list(map(PackedArray.of, inputs))
         job = Check(request, os.fsencode(self.models), packed, generated, inexact, self.custom_ops)
         identity = msgspec.structs.replace(job, folder=b"")
-        key = hashlib.sha256(msgspec.msgpack.encode([self.circumstances, identity])).hexdigest()
-        finding = self.findings.get(key) or self._check(job, limits.generated_run_bytes(inputs))
+        key = hashlib.sha256(msgspec.msgpack.encode(identity)).hexdigest()
+        finding = self._findings.get(key) or self._check(job, limits.generated_run_bytes(inputs))
         if not finding.transient:
-            self.findings[key] = finding
+            self._findings[key] = finding
         return finding
 
     def _check(self, job: Check, room: int) -> NetworkCheck:
@@ -254,7 +257,7 @@ class BuildPool:
             self._check_machine()  # a driver can crash every build
         if answer.timings and answer.timings != timings:
             self._local_timings = answer.timings
-            if self.cache is not None and not self._shares_gpu:
+            if self.cache is not None and not self.shares_gpu:
                 self.cache.put("tactics", self._timings_key, answer.timings)
         reply = answer.reply or Reply(answer.problem, transient=True)
         self.had_transient_failure |= reply.transient
@@ -273,7 +276,7 @@ class BuildPool:
         """Return classic TensorRT's timing cache, maybe empty. TensorRT-RTX has none."""
         if self.toolchain.flavour == "rtx":
             return None
-        if self._shares_gpu and self._local_timings:
+        if self.shares_gpu and self._local_timings:
             return self._local_timings
         stored = None if self.cache is None else self.cache.get("tactics", self._timings_key)
         return stored or self._local_timings
@@ -302,7 +305,7 @@ class BuildPool:
     @property
     def circumstances(self) -> bytes:
         """Everything beside the request that decides an answer, for cache keys."""
-        return self._builder_identity + (b"beside live calls" if self._shares_gpu else b"")
+        return self._builder_identity + (b"beside live calls" if self.shares_gpu else b"")
 
     @cached_property
     def _builder_identity(self) -> bytes:

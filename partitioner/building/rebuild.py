@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +23,6 @@ from partitioner.errors import BundleError, OptionError, internal_errors
 from partitioner.options import DECLARED, KEYWORDS, Options
 from partitioner.system.notes import log
 from partitioner.system.paths import PathLike
-from partitioner.system.protos import WEIGHTS
 
 _REMEDY = "run `partitioner build` on the model, which plans around such nodes"
 _CONTROLS = [n for n in BuilderConfig.__struct_fields__ if n in DECLARED and DECLARED[n].in_rebuild]
@@ -41,7 +39,7 @@ def rebuild_bundle(bundle: PathLike, options: Mapping[str, Any]) -> Plan:
     parsed = _with_kept_controls(Options.of(options), plan)
     controls = {name: value for name, value in builder_fields(parsed).items() if name in _CONTROLS}
     plan.settings = msgspec.structs.replace(plan.settings, **controls)
-    plan.format = FORMAT
+    plan.format, plan.borrowed = FORMAT, source.borrowed
     with (
         internal_errors(),
         staged(source.path, not_a_bundle) as folder,
@@ -77,9 +75,7 @@ def build_engines(
     bundle: Bundle, pool: BuildPool, blocks: Iterable[Block], *, keep_edge_names: bool = False
 ) -> dict[str, BuildOutcome]:
     """Copy the weights to the pool's folder, and build there. Return the outcomes by block id."""
-    (pool.models / WEIGHTS).mkdir(parents=True, exist_ok=True)
-    for name in bundle.weights:
-        shutil.copyfile(bundle.path / name, pool.folder / name)
+    bundle.copy_weights(pool.folder)
 
     def build(block: Block) -> tuple[str, BuildOutcome]:
         named = request_of(bundle, block, keep_edge_names=keep_edge_names)

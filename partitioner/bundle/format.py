@@ -113,6 +113,14 @@ class Advice(msgspec.Struct):
     predicted_gain_us: float
 
 
+class BorrowedWeight(msgspec.Struct, frozen=True):
+    """Where a lean bundle finds a weight that it does not hold."""
+
+    file: str  # of the source model; a relative path starts from the bundle
+    offset: int
+    length: int
+
+
 class Summary(msgspec.Struct, kw_only=True):
     engines: int
     engine_lower_bound: int
@@ -127,7 +135,7 @@ class Summary(msgspec.Struct, kw_only=True):
     offloaded_time_share: float | None = None  # of the nodes' time on the CPU alone
     cpu_measured: bool = False  # whether that time rests on a measurement
     engine_bytes: int | None = None  # of the engines' files; None in a dry run, as are those below
-    weight_bytes: int | None = None
+    weight_bytes: int | None = None  # of those that the bundle holds
     model_bytes: int | None = None  # without their weights
     repeated_bytes: int | None = None  # of weights in an engine, that another holds as well
     original_bytes: int | None = None  # of the weights that only the original model needs
@@ -168,6 +176,7 @@ class Plan(msgspec.Struct, kw_only=True):
     original: str | None = None  # the uncut model, for a call that replaces a constant
     defaults: str | None = None  # a model that returns the stored values of the fed initializers
     weight_names: list[str] | None = None  # of the user's model; None if they were not recorded
+    borrowed: dict[str, BorrowedWeight] = {}  # by the path that each would have in the bundle
 
     @property
     def models(self) -> list[str]:

@@ -5,20 +5,24 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import re
-from collections.abc import Iterable
+import shutil
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PureWindowsPath
+from typing import TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from partitioner.bundle.borrowed import read_borrowed, require_lender
 from partitioner.bundle.format import FORMAT, Block, Plan, all_blocks
 from partitioner.bundle.mapping import mapped
 from partitioner.bundle.migration import migrate
 from partitioner.bundle.sizes import record_file_sizes
 from partitioner.bundle.wiring import wiring_problem
 from partitioner.errors import BundleError
+from partitioner.system.digests import xxh128
 from partitioner.system.paths import PathLike, real_path
 from partitioner.system.protos import WEIGHTS, external_locations, parse_model
 
@@ -30,99 +34,28 @@ _ENGINE_REMEDY = "run `partitioner rebuild` on the bundle"
 # An entry of `external_data`, as protobuf writes it for a weight of ours.
 _OUR_LOCATION = re.compile(rb"\x6a\x54\x0a\x08location\x12\x48(%b/[0-9a-f]{64})" % WEIGHTS.encode())
 
+_T = TypeVar("_T")
 
-class Bundle:
-    """An open bundle. Its plan and models are read at once, so a swap cannot mix two bundles."""
 
-    def __init__(self, path: PathLike, *, check_engines: bool = True, wait: bool = True) -> None:
-        """Open and verify a bundle. Without `check_engines`, each engine is checked when read.
+def read_plan(bundle: PathLike) -> Plan:
+    """Return a bundle's plan, checked against its checksum. No other file is opened."""
+    return _PlanReader(bundle).plan
 
-        Without `wait`, the weights are checked in the background: run nothing before `confirm`.
-        """
+
+class _PlanReader:
+    """A bundle's plan and checksums."""
+
+    def __init__(self, path: PathLike) -> None:
         self.path = real_path(path)
         if not (self.path / PLAN).is_file():
             raise BundleError(self._not_a_bundle_message(path))
         text = self._read(PLAN)
         self.plan = self._decode(text)
-        blocks = list(all_blocks(self.plan.blocks))
-        for name in (*self.plan.models, *(b.engine for b in blocks if b.engine is not None)):
+        engines = (block.engine for block in all_blocks(self.plan.blocks))
+        for name in (*self.plan.models, *(engine for engine in engines if engine is not None)):
             self._resolve(name)
         self.checksums = _parse_checksums(self._read(CHECKSUMS), self.path)
         self._check(PLAN, hashlib.sha256(text).hexdigest())
-        if problem := wiring_problem(self.plan):
-            raise BundleError(f"{self.path / PLAN} is inconsistent: {problem}; {_REMEDY}")
-        self._models = {name: self._read_verified(name) for name in self.plan.models}
-        self._weights = {model: self._weights_of(model) for model in self._models}
-        self.weights = sorted({name for paths in self._weights.values() for name in paths.values()})
-        engines = sorted({block.engine for block in blocks if block.engine and check_engines})
-        self.files = [PLAN, *self._models, *self.weights, *engines]
-        threads = self._threads = ThreadPoolExecutor(4)
-        self._checks = [threads.submit(self._check_file, name) for name in self.weights + engines]
-        threads.shutdown(wait=False)
-        if wait:
-            self.confirm()
-
-    def confirm(self) -> None:
-        """Wait for the checks that opening it has started, and raise if a file is damaged."""
-        self._threads.shutdown()
-        for check in self._checks:
-            check.result()
-
-    def model(self, block: Block) -> bytes:
-        """Return the block's ONNX model, whose weights lie relative to `folder(block)`."""
-        return self._models[block.model or ""]
-
-    def source(self, block: Block) -> bytes:
-        """Return the model that the block's engine is built from."""
-        return self._models[block.source or ""]
-
-    def record_sizes(self) -> None:
-        """Record the files' sizes in the plan, since earlier releases did not."""
-        weights = {model: paths.values() for model, paths in self._weights.items()}
-        record_file_sizes(self.plan, self.path, weights)
-
-    def copy_models(self, folder: Path) -> None:
-        """Write the ONNX models into another bundle's folder, without their weights."""
-        for name, data in self._models.items():
-            (folder / name).write_bytes(data)
-
-    def runnable_model(self, block: Block) -> bytes:
-        """Return the model that ONNX Runtime runs. A host loop's only outputs its constants."""
-        if block.loop is None:
-            return self.model(block)
-        import onnx  # other sessions should not wait for it
-
-        proto = parse_model(self.model(block))
-        tensors = [t for t in proto.graph.initializer if t.name in block.loop.constants]
-        by_name = {tensor.name: tensor for tensor in tensors}
-        outputs = [
-            onnx.helper.make_tensor_value_info(name, by_name[name].data_type, by_name[name].dims)
-            for name in block.loop.constants
-            if name in by_name
-        ]
-        proto.graph.CopyFrom(onnx.helper.make_graph([], "constants", [], outputs, tensors))
-        return proto.SerializeToString()
-
-    def folder(self, block: Block) -> Path:
-        return (self.path / (block.model or "")).parent
-
-    def map_weights(self, blocks: Iterable[Block]) -> dict[str, NDArray[np.uint8]]:
-        """Map the blocks' weights, by their ONNX locations. They outlast the folder's deletion."""
-        held = {}
-        for model in {block.model for block in blocks if block.model}:
-            for location, name in self._weights[model].items():
-                try:
-                    if location not in held:
-                        held[location] = mapped(self.path / name)
-                except OSError as error:
-                    raise self._unreadable(name, error) from error
-        return held
-
-    def weight_locations(self, block: Block) -> list[str]:
-        return list(self._weights[block.model or ""])
-
-    def engine(self, block: Block) -> bytes:
-        return self._read_verified(block.engine or "")
 
     def _not_a_bundle_message(self, path: PathLike) -> str:
         if not self.path.exists():
@@ -171,6 +104,134 @@ class Bundle:
             remedy = _ENGINE_REMEDY if name.startswith(ENGINES) else _REMEDY
             raise BundleError(f"{self.path / name} is damaged: {problem}; {remedy}")
 
+
+class Bundle(_PlanReader):
+    """An open bundle. Its plan and models are read at once, so a swap cannot mix two bundles."""
+
+    def __init__(
+        self, path: PathLike, *, check_engines: bool = True, check_weights: bool = True
+    ) -> None:
+        """Open and verify a bundle.
+
+        Without `check_engines`, each engine is checked when it is read. Without `check_weights`,
+        only their sizes are checked, and whoever loads them must call `check_weights`.
+        """
+        super().__init__(path)
+        blocks = list(all_blocks(self.plan.blocks))
+        self.checksums |= {name: Path(name).name for name in self.plan.borrowed if _is_weight(name)}
+        self._held: dict[str, NDArray[np.uint8]] = {}
+        if problem := wiring_problem(self.plan):
+            raise BundleError(f"{self.path / PLAN} is inconsistent: {problem}; {_REMEDY}")
+        self._models = {name: self._read_verified(name) for name in self.plan.models}
+        self._weights = {model: self._weights_of(model) for model in self._models}
+        self.weights = sorted({name for paths in self._weights.values() for name in paths.values()})
+        # An export holds even the weights that its plan borrows.
+        self.borrowed = {
+            name: self.plan.borrowed[name]
+            for name in self.weights
+            if name in self.plan.borrowed and not (self.path / name).exists()
+        }
+        for weight in self.borrowed.values():
+            require_lender(self.path, weight)
+        engines = sorted({block.engine for block in blocks if block.engine and check_engines})
+        self.files = [PLAN, *self._models, *engines]  # all but the weights
+        weights = self.weights if check_weights or not self._has_recorded_size() else []
+        _in_parallel(self._check_file, weights + engines)
+
+    def check_weights(self, block: Block) -> None:
+        """Raise BundleError unless the folder holds the block's weights, undamaged."""
+        _in_parallel(self._check_file, self._weights[block.model or ""].values())
+
+    def model(self, block: Block) -> bytes:
+        """Return the block's ONNX model, whose weights lie relative to `folder(block)`."""
+        return self._models[block.model or ""]
+
+    def source(self, block: Block) -> bytes:
+        """Return the model that the block's engine is built from."""
+        return self._models[block.source or ""]
+
+    def record_sizes(self) -> None:
+        """Record the files' sizes in the plan, since earlier releases did not."""
+        weights = {model: paths.values() for model, paths in self._weights.items()}
+        record_file_sizes(self.plan, self.path, weights)
+
+    def copy_models(self, folder: Path) -> None:
+        """Write the ONNX models into another bundle's folder, without their weights."""
+        for name, data in self._models.items():
+            (folder / name).write_bytes(data)
+
+    def runnable_model(self, block: Block) -> bytes:
+        """Return the model that ONNX Runtime runs. A host loop's only outputs its constants."""
+        if block.loop is None:
+            return self.model(block)
+        import onnx  # other sessions should not wait for it
+
+        proto = parse_model(self.model(block))
+        tensors = [t for t in proto.graph.initializer if t.name in block.loop.constants]
+        by_name = {tensor.name: tensor for tensor in tensors}
+        outputs = [
+            onnx.helper.make_tensor_value_info(name, by_name[name].data_type, by_name[name].dims)
+            for name in block.loop.constants
+            if name in by_name
+        ]
+        proto.graph.CopyFrom(onnx.helper.make_graph([], "constants", [], outputs, tensors))
+        return proto.SerializeToString()
+
+    def folder(self, block: Block) -> Path:
+        return (self.path / (block.model or "")).parent
+
+    def borrows(self, block: Block) -> bool:
+        """Whether some of the block's weights lie in the source model, and not in `folder`."""
+        return not self.borrowed.keys().isdisjoint(self._weights[block.model or ""].values())
+
+    def copy_weights(self, folder: Path) -> None:
+        """Write all the weights, the borrowed ones too, into another bundle's folder."""
+        (folder / MODELS / WEIGHTS).mkdir(parents=True, exist_ok=True)
+        for name in self.weights:
+            if name in self.borrowed:
+                (folder / name).write_bytes(self._read_borrowed(name).data)
+            else:
+                shutil.copyfile(self.path / name, folder / name)
+
+    def hold_weights(self, blocks: Iterable[Block]) -> None:
+        """Map the blocks' weights, so that `read_weights` outlasts the folder's deletion."""
+        names = {name for b in blocks if b.model for name in self._weights[b.model].values()}
+        for name in names - self.borrowed.keys() - self._held.keys():
+            try:
+                self._held[name] = mapped(self.path / name)
+            except OSError as error:
+                raise self._unreadable(name, error) from error
+
+    def read_weights(self, block: Block) -> dict[str, NDArray[np.uint8]]:
+        """Return the block's weights, checked, by their ONNX locations."""
+
+        def read(name: str) -> NDArray[np.uint8]:
+            if name in self.borrowed:
+                return self._read_borrowed(name)
+            self._check(name, hashlib.sha256(self._held[name].data).hexdigest())
+            return self._held[name]
+
+        self.hold_weights([block])
+        names = self._weights[block.model or ""]
+        return dict(zip(names, _in_parallel(read, names.values()), strict=True))
+
+    def engine(self, block: Block) -> bytes:
+        data = self._read(name := block.engine or "")
+        if name not in self.checksums or xxh128([data]) != block.engine_xxh128:
+            self._check(name, hashlib.sha256(data).hexdigest())
+        return data
+
+    def _has_recorded_size(self) -> bool:
+        """Whether all the weights are there, and together as large as the plan says."""
+        stored = (self.path / name for name in self.weights if name not in self.plan.borrowed)
+        try:
+            return sum(path.stat().st_size for path in stored) == self.plan.summary.weight_bytes
+        except OSError:
+            return False
+
+    def _read_borrowed(self, name: str) -> NDArray[np.uint8]:
+        return read_borrowed(self.path, name, self.borrowed[name])
+
     def _read_verified(self, name: str) -> bytes:
         data = self._read(name)
         self._check(name, hashlib.sha256(data).hexdigest())
@@ -178,7 +239,10 @@ class Bundle:
 
     def _check_file(self, name: str) -> None:
         try:
-            self._check(name, sha256(self._resolve(name)))
+            if name in self.borrowed:
+                self._read_borrowed(name)
+            else:
+                self._check(name, sha256(self._resolve(name)))
         except OSError as error:
             raise self._unreadable(name, error) from error
 
@@ -207,6 +271,15 @@ class Bundle:
 
 class _Header(msgspec.Struct):
     format: int
+
+
+def _is_weight(name: str) -> bool:
+    return re.fullmatch(rf"{MODELS}/{WEIGHTS}/[0-9a-f]{{64}}", name) is not None
+
+
+def _in_parallel(work: Callable[[str], _T], names: Iterable[str]) -> list[_T]:
+    with ThreadPoolExecutor(4) as threads:
+        return list(threads.map(work, names))
 
 
 def sha256(path: Path) -> str:

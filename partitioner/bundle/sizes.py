@@ -14,7 +14,9 @@ def record_file_sizes(plan: Plan, folder: Path, weights: Mapping[str, Collection
     blocks, summary = list(all_blocks(plan.blocks)), plan.summary
     engines = {b.engine: weights[b.source] for b in blocks if b.engine and b.source}
     stored = {name for files in weights.values() for name in files}
+    stored -= plan.borrowed.keys()
     sizes = {name: (folder / name).stat().st_size for name in (*engines, *weights, *stored)}
+    sizes |= {name: weight.length for name, weight in plan.borrowed.items()}
 
     def total(names: Iterable[str]) -> int:
         return sum(sizes[name] for name in set(names))
@@ -27,4 +29,4 @@ def record_file_sizes(plan: Plan, folder: Path, weights: Mapping[str, Collection
     holders = Counter(name for files in engines.values() for name in set(files))
     summary.repeated_bytes = sum(sizes[name] * (count - 1) for name, count in holders.items())
     others = (name for model, files in weights.items() if model != plan.original for name in files)
-    summary.original_bytes = summary.weight_bytes - total(others)
+    summary.original_bytes = total(stored.difference(others))

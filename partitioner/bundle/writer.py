@@ -105,14 +105,15 @@ def seal(folder: Path, plan: Plan, known: Mapping[str, str] | None = None) -> No
 
     The plan gets the files' sizes. `known` gives the checksums of those that need not be read.
     """
-    weights = {model: _weights_of(folder / model) for model in plan.models}
+    weights = {model: weights_of(folder / model) for model in plan.models}
     record_file_sizes(plan, folder, weights)
     (folder / PLAN).write_bytes(plan.to_json().encode() + b"\n")
     engines = {block.engine for block in all_blocks(plan.blocks) if block.engine}
     known = known or {}
     sums = {name: known.get(name) or sha256(folder / name) for name in {PLAN, *weights, *engines}}
     # A weight is named for its checksum.
-    sums |= {name: Path(name).name for files in weights.values() for name in files}
+    stored = {name for files in weights.values() for name in files} - plan.borrowed.keys()
+    sums |= {name: Path(name).name for name in stored}
     for path in list(folder.rglob("*")):
         if path.is_file() and path.relative_to(folder).as_posix() not in sums:
             path.unlink()
@@ -120,7 +121,7 @@ def seal(folder: Path, plan: Plan, known: Mapping[str, str] | None = None) -> No
     (folder / CHECKSUMS).write_bytes(listing.encode())
 
 
-def _weights_of(model: Path) -> list[str]:
+def weights_of(model: Path) -> list[str]:
     return [f"{MODELS}/{path}" for path in external_locations(parse_model(model.read_bytes()))]
 
 

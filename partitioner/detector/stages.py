@@ -56,7 +56,7 @@ def fewest(dag: Dag, marked: Mask, weight: Ints | None = None) -> Grouping:
     cost = np.where(paid, 0, np.maximum(dag.nbytes if weight is None else weight, 1))
     for bit in reversed(range(last.bit_length())):
         windows.settle(bit, cost)
-    return _number_blocks(dag, marked, 2 * windows.early - marked, np.zeros_like(early))
+    return number_blocks(dag, marked, 2 * windows.early - marked, np.zeros_like(early))
 
 
 def group_around_engines(dag: Dag, engine: Ints) -> Grouping:
@@ -73,7 +73,7 @@ def group_around_engines(dag: Dag, engine: Ints) -> Grouping:
     depth = [0] * len(labels)
     for vertex in topological_order(before):
         depth[vertex] = max((depth[u] for u in before[vertex]), default=0) + is_engine[vertex]
-    return _number_blocks(dag, marked, 2 * np.array(depth, np.int64)[unit] - marked, engine)
+    return number_blocks(dag, marked, 2 * np.array(depth, np.int64)[unit] - marked, engine)
 
 
 def split(dag: Dag, grouping: Grouping, isolated: Mask) -> Grouping:
@@ -83,7 +83,7 @@ def split(dag: Dag, grouping: Grouping, isolated: Mask) -> Grouping:
     source, target = edges.source[inside], edges.target[inside]
     gap = (isolated[source] != isolated[target]).astype(np.int64)
     part = _longest_paths(isolated.astype(np.int64), source, target, gap)
-    return _number_blocks(dag, grouping.offloaded, grouping.block, part)
+    return number_blocks(dag, grouping.offloaded, grouping.block, part)
 
 
 def _gaps(dag: Dag, marked: Mask) -> Ints:
@@ -101,7 +101,7 @@ def _longest_paths(start: Ints, source: Ints, target: Ints, gap: Ints) -> Ints:
     return np.array(length, np.int64)
 
 
-def _number_blocks(dag: Dag, marked: Mask, level: Ints, part: Ints) -> Grouping:
+def number_blocks(dag: Dag, marked: Mask, level: Ints, part: Ints) -> Grouping:
     """Make one block per (level, part), in that order, divided where it would span a cut."""
     edges = dag.edges
     block = _rank(level, part)

@@ -61,6 +61,7 @@ def export_triton(
         for file in (*bundle.files, CHECKSUMS):
             (folder / "1/bundle" / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(bundle.path / file, folder / "1/bundle" / file)
+        bundle.copy_weights(folder / "1/bundle")
         script = resources.files("partitioner.export") / "triton_model.py"
         (folder / "1/model.py").write_bytes(script.read_bytes())
     return target

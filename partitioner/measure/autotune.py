@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from partitioner.building.build import build_bundle, dry_run, why_not_replace
 from partitioner.building.gate import require_few_cpu_nodes
+from partitioner.building.lean import make_lean, relative_to, require_file
 from partitioner.bundle.format import Plan
 from partitioner.bundle.writer import seal, staged
 from partitioner.errors import DeviceError, OptionError
@@ -44,6 +45,7 @@ def build_fastest(model: Source, output: PathLike, options: Options, *, shares_g
         message = f"--time-plans needs a GPU, and {error}; or leave the flag out"
         raise DeviceError(message) from error
     model = watched(model)
+    lender = require_file(model) if options.lean else None
     with (
         staged(output, partial(why_not_replace, model)) as folder,
         tempfile.TemporaryDirectory(dir=folder) as scratch,
@@ -52,7 +54,11 @@ def build_fastest(model: Source, output: PathLike, options: Options, *, shares_g
         bundles = [Path(scratch, str(number)) for number in range(len(weights))]
         plans = [
             build_bundle(
-                model, path, replace(options, max_cpu_nodes=None), weight, shares_gpu=shares_gpu
+                model,
+                path,
+                replace(options, max_cpu_nodes=None, lean=False),
+                weight,
+                shares_gpu=shares_gpu,
             )
             for path, weight in zip(bundles, weights, strict=True)
         ]
@@ -62,6 +68,8 @@ def build_fastest(model: Source, output: PathLike, options: Options, *, shares_g
         plans[best].notes.append(_timing_note(gpu, seconds, plans))
         require_few_cpu_nodes(plans[best], options)
         seal(bundles[best], plans[best])
+        if lender is not None:
+            make_lean(bundles[best], plans[best], lender, relative_to(output))
         for path in bundles[best].iterdir():
             shutil.move(path, folder)
         return plans[best]

@@ -6,7 +6,7 @@ import contextlib
 import platform
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -17,6 +17,7 @@ import psutil
 
 import partitioner
 from partitioner.accuracy.compare import Tolerance, compare
+from partitioner.accuracy.policy import FLOAT16
 from partitioner.bundle.reader import Bundle
 from partitioner.engines import onnx_runtime
 from partitioner.engines.ort_providers import TENSORRT_RTX
@@ -47,6 +48,11 @@ from partitioner.tensors.signature import Feed
 
 BUNDLE, REFERENCE = "bundle", "onnxruntime-cpu"
 
+_PROVIDERS = {
+    "onnxruntime-cuda": onnx_runtime.CUDA,
+    "onnxruntime-tensorrt": onnx_runtime.TENSORRT,
+    "onnxruntime-tensorrt-rtx": TENSORRT_RTX,
+}
 _TURNS = 10
 _WARM_UP_RUNS = 5
 _PROFILED_RUNS = 7
@@ -61,6 +67,23 @@ class _Entrant:
     contender: Contender
     idle: list[Caller] = field(default_factory=list)  # one for each thread
     sequences: list[list[float]] = field(default_factory=list)  # with state: each call's seconds
+
+    alone: Caller | None = None  # a faster one, for the thread that has loaded it
+
+    @property
+    def fastest(self) -> Caller:
+        return self.alone or self.idle[0]
+
+    def caller_of(self, calls: Caller | DecodeLoop, script: Script | None) -> Caller:
+        """Return the caller as it is, or one whose call is a whole sequence."""
+        if isinstance(calls, Caller):
+            return calls
+        assert script is not None
+        return Caller(*[partial(self.decode, calls, script)] * 2)
+
+    def release(self) -> None:
+        self.idle.clear()
+        self.alone = None
 
     def call_from_any_thread(self) -> None:
         caller = self.idle.pop()
@@ -127,7 +150,8 @@ def benchmark(
                     raise Unavailable("it needs --model")
                 if name not in (BUNDLE, REFERENCE) and contest.device is None:
                     raise Unavailable(contest.no_gpu)
-                entrants[name] = _load_contender(name, stack, opener, contest, threads)
+                with ort_baselines.matching_tf32(_PROVIDERS.get(name), contest):
+                    entrants[name] = _load_contender(name, stack, opener, contest, threads)
                 results.contenders.append(entrants[name].contender)
             except PartitionerError as error:
                 if name == BUNDLE:
@@ -138,7 +162,7 @@ def benchmark(
         if REFERENCE in entrants:  # only now, so that it is the timed path that is compared
             reference = entrants[REFERENCE].idle[0].outputs()
             for entrant in entrants.values():
-                _record_error(entrant.contender, entrant.idle[0].outputs(), reference)
+                _record_error(entrant.contender, entrant.fastest.outputs(), reference)
         _time_latency(entrants, seconds)
         if script is None:
             results.notes += _time_throughput(entrants, concurrency, seconds)
@@ -217,15 +241,15 @@ def _make_contest(
 def _baselines(model: Source, contest: Contest) -> dict[str, Opener]:
     convert = cache(partial(in_precision, model, contest.plan, contest.custom_ops))
 
-    def on_gpu(provider: str) -> Opener:
-        return partial(ort_baselines.on_gpu, provider, model, convert, contest)
+    def on_gpu(name: str) -> dict[str, Opener]:
+        return {name: partial(ort_baselines.on_gpu, _PROVIDERS[name], model, convert, contest)}
 
     return {
         REFERENCE: partial(ort_baselines.on_cpu, model, contest),
-        "onnxruntime-cuda": on_gpu(onnx_runtime.CUDA),
-        "onnxruntime-tensorrt": on_gpu(onnx_runtime.TENSORRT),
+        **on_gpu("onnxruntime-cuda"),
+        **on_gpu("onnxruntime-tensorrt"),
         "tensorrt": partial(plain_engine, convert, contest),
-        "onnxruntime-tensorrt-rtx": on_gpu(TENSORRT_RTX),
+        **on_gpu("onnxruntime-tensorrt-rtx"),
     }
 
 
@@ -244,13 +268,12 @@ def _load_contender(
     with contextlib.ExitStack() as cleanup:
         before, start = memory_used(), time.perf_counter()
         loaded = cleanup.enter_context(opener(contender))
-        cleanup.callback(entrant.idle.clear)
+        cleanup.callback(entrant.release)
         ready = time.perf_counter()
         if contest.script is None:
             entrant.idle.append(loaded.caller())
         else:
-            decode = partial(entrant.decode, loaded.stepping(contest.script), contest.script)
-            entrant.idle.append(Caller(decode, decode))
+            entrant.idle.append(entrant.caller_of(loaded.stepping(contest.script), contest.script))
         entrant.idle[0].outputs()
         contender.first_call_ms = 1e3 * (time.perf_counter() - ready)
         contender.load_s = ready - start - loaded.build_seconds
@@ -260,14 +283,32 @@ def _load_contender(
             if loaded.tune():
                 entrant.idle.clear()
             entrant.idle += [loaded.caller() for _ in range(threads - len(entrant.idle))]
+        _try_alternative(entrant, loaded, contest.script)
         stack.push(cleanup.pop_all())
     return entrant
+
+
+def _try_alternative(entrant: _Entrant, loaded: Loaded, script: Script | None) -> None:
+    """Adopt the contender's other way of calling, if that works, agrees and is no slower."""
+    try:
+        if (alternative := loaded.alternative()) is None:
+            return
+        usual, other = entrant.idle[0], entrant.caller_of(alternative.calls, script)
+        for _ in range(_WARM_UP_RUNS):  # a graph is captured in one of the first
+            other.call()
+        agrees = compare(other.outputs(), usual.outputs(), FLOAT16).passed
+        seconds = ort_baselines.typical_seconds
+        if agrees and seconds(other.call) <= seconds(usual.call):
+            entrant.alone = other
+            alternative.adopt()
+    except PartitionerError as error:
+        entrant.contender.setup += f"; no CUDA graph ({error})"
 
 
 def _time_latency(entrants: dict[str, _Entrant], seconds: float) -> None:
     """Fill in each contender's latency and, with state, its prompt time and tokens per second."""
     log.info("Timing %s", ", ".join(entrants))
-    calls = {name: entrant.idle[0].call for name, entrant in entrants.items()}
+    calls = {name: entrant.fastest.call for name, entrant in entrants.items()}
     for name, times in interleaved(calls, seconds).items():
         contender = entrants[name].contender
         if sequences := entrants[name].sequences[-len(times) :]:  # earlier ones warmed it up
@@ -288,9 +329,9 @@ def _time_throughput(
         log.info("Timing %d at once", threads)
         for name, entrant in entrants.items():
             try:
-                entrant.contender.calls_per_s[threads] = _throughput(
-                    entrant.call_from_any_thread, threads, seconds / len(concurrency)
-                )
+                call = entrant.fastest.call if threads == 1 else entrant.call_from_any_thread
+                rate = _throughput(call, threads, seconds / len(concurrency))
+                entrant.contender.calls_per_s[threads] = rate
             except PartitionerError as error:
                 if name == BUNDLE:
                     raise
@@ -321,10 +362,10 @@ def _throughput(call: Callable[[], object], threads: int, seconds: float) -> flo
         return count
 
     with ThreadPoolExecutor(threads) as pool:
-        # Each thread's context warms up.
-        list(pool.map(work, [time.perf_counter() + seconds / 4] * threads))
+        each: Callable[..., Iterator[int]] = map if threads == 1 else pool.map
+        list(each(work, [time.perf_counter() + seconds / 4] * threads))  # to warm each context up
         start = time.perf_counter()
-        return sum(pool.map(work, [start + seconds] * threads)) / (time.perf_counter() - start)
+        return sum(each(work, [start + seconds] * threads)) / (time.perf_counter() - start)
 
 
 def _time_parts(session: InferenceSession, feed: Feed) -> list[Part]:

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from partitioner.accuracy.variants import seeded
-from partitioner.building.pool import BuildPool
+from partitioner.building.pool import BuildPool, Findings
 from partitioner.building.rebuild import request_of
 from partitioner.bundle.format import Block, Profile
 from partitioner.bundle.reader import MODELS, Bundle
@@ -51,10 +51,14 @@ class BlockRunner(contextlib.ExitStack):
     """
 
     def __init__(
-        self, bundle: Bundle, options: dict[str, Any], code: GpuCode | None = None
+        self,
+        bundle: Bundle,
+        options: dict[str, Any],
+        code: GpuCode | None = None,
+        findings: Findings | None = None,
     ) -> None:
         super().__init__()
-        self._code = code
+        self._code, self._findings = code, findings
         self._in_regions: dict[tuple[str, bool], OrtModel] = {}  # reused on each trip of a pass
         self.bundle = bundle
         self._custom_ops = libraries(options.get("custom_op_libraries", ()))
@@ -104,6 +108,8 @@ class BlockRunner(contextlib.ExitStack):
     @cached_property
     def no_networks(self) -> str:
         """Why the engines' networks cannot be read here, if they cannot."""
+        if self._findings:  # this process has just built them
+            return ""
         built = self.bundle.plan.toolchain
         try:
             here = self.pool.toolchain
@@ -120,9 +126,18 @@ class BlockRunner(contextlib.ExitStack):
             plugin_libraries=self._plugins,
             no_cache=True,
         )
-        return self.enter_context(BuildPool(options, folder, self.bundle.path / MODELS))
+        return self.enter_context(BuildPool(options, folder, self._models, findings=self._findings))
+
+    @cached_property
+    def _models(self) -> Path:
+        """The folder from which models find their weights. A lean bundle needs a temporary one."""
+        if not self.bundle.borrowed:
+            return self.bundle.path / MODELS
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="partitioner-")))
+        self.bundle.copy_weights(folder)
+        return folder / MODELS
 
     def _open(self, block: Block, optimise: bool) -> OrtModel:
         model = seeded(self.bundle.runnable_model(block))
         config = OrtConfig(self._custom_ops, optimise=optimise, threads=threads_for(model))
-        return OrtModel(model, config, self.bundle.folder(block))
+        return OrtModel(model, config, self._models)

@@ -82,6 +82,13 @@ class DecodeLoop(NamedTuple):
     step: Callable[[Feed], list[Any]]  # from and to host arrays, apart from the state
 
 
+class Alternative(NamedTuple):
+    """Another way to make a contender's calls, which is used if it is right and faster."""
+
+    calls: Caller | DecodeLoop
+    adopt: Callable[[], None]  # records that it is in use
+
+
 @dataclass(frozen=True)
 class Loaded:
     """A contender that is ready to run."""
@@ -91,6 +98,8 @@ class Loaded:
     build_seconds: float = 0  # spent while loading, on work that a deployment would do beforehand
     # Runs after the first call, and returns whether new callers will be faster than the first.
     tune: Callable[[], bool] = lambda: False
+    # Runs last. It may offer a way of calling that suits only one thread, and may be faster.
+    alternative: Callable[[], Alternative | None] = lambda: None
 
 
 class Buffers:
@@ -102,6 +111,12 @@ class Buffers:
     def close(self) -> None:
         with releasing(self._device):
             self._memory.close()
+
+    @property
+    def stream(self) -> int:
+        with self._device:
+            self._memory.open()
+        return self._memory.stream
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> ForeignArray:
         array, buffer = ForeignArray(0, shape, dtype, None, None), self._memory.buffer()

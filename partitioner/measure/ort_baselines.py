@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -23,9 +24,18 @@ from partitioner.engines.onnx_runtime import (
     available_providers,
 )
 from partitioner.engines.ort_providers import TENSORRT_RTX, BoundModel
-from partitioner.measure.contenders import Buffers, Caller, Contest, DecodeLoop, Loaded, Unavailable
+from partitioner.measure.contenders import (
+    Alternative,
+    Buffers,
+    Caller,
+    Contest,
+    DecodeLoop,
+    Loaded,
+    Unavailable,
+)
 from partitioner.measure.decoding import Script, Shapes
 from partitioner.measure.precision import Converted
+from partitioner.measure.provider_graphs import GraphedModel
 from partitioner.measure.results import Contender
 from partitioner.model.load import Source
 from partitioner.model.reference import reference_model
@@ -33,6 +43,9 @@ from partitioner.tensors.signature import Feed
 from partitioner.tensors.value_types import is_numeric
 
 _GRAPHS = "enable_cuda_graph"  # an option of the TensorRT-RTX provider
+_FIXED_GRAPHS = {CUDA: "enable_cuda_graph", TENSORRT: "trt_cuda_graph_enable"}  # by provider
+_FLAVOURS = {TENSORRT: "classic", TENSORRT_RTX: "rtx"}
+_TF32_VARIABLE = "NVIDIA_TF32_OVERRIDE"
 _TRIAL_CALLS, _TRIAL_SECONDS = 15, 0.2  # at most, to choose between two ways of calling
 
 
@@ -62,15 +75,60 @@ def on_gpu(
     if provider == TENSORRT and converted.precision == "int8":
         converted = Converted(converted.model, precision)  # its option adds the float16
     spent, contender.precision = time.perf_counter() - started, converted.precision
-    model, accepted = _open(provider, converted.model, contest)
+    try:
+        model, options, accepted = _open(provider, converted.model, contest)
+    except Unavailable as error:
+        if converted.precision != "bf16" or has_option:
+            raise
+        converted = Converted(source, "fp32", f"in bf16, {error}")  # it has few such kernels
+        spent, contender.precision = time.perf_counter() - started, converted.precision
+        model, options, accepted = _open(provider, source, contest)
     setup = [converted.problem, _record_providers(provider, model, contender), accepted]
+    if _keeps_tf32(provider, contest) and converted.precision == "fp32":
+        contender.precision = "tf32"
+        setup.append(f"it turns TF32 off only if {_TF32_VARIABLE}=0 is set for `build` and `bench`")
 
     def describe(message: str) -> None:
         contender.setup = "; ".join(filter(None, [*setup, message]))
 
+    def with_graph() -> Alternative | None:
+        stream = {"user_compute_stream": str(buffers.stream)}
+        with_option = options | stream | {_FIXED_GRAPHS[provider]: "1"}
+        graphed = partial(_session, provider, converted.model, contest, with_option, stream)
+        return callers.with_graph(graphed)
+
     with contextlib.closing(Buffers(contest.gpu)) as buffers:
         callers = _Callers(model, contest, buffers, describe)
-        yield Loaded(callers.caller, callers.stepping, spent, callers.tune)
+        alternative = with_graph if provider in _FIXED_GRAPHS else lambda: None
+        yield Loaded(callers.caller, callers.stepping, spent, callers.tune, alternative)
+
+
+@contextlib.contextmanager
+def matching_tf32(provider: str | None, contest: Contest) -> Iterator[None]:
+    """Turn TF32 off for a TensorRT provider that loads meanwhile, if the bundle has it off.
+
+    They have no option for that. The variable cannot stay set, since TensorRT refuses to run an
+    engine that was built under another value, as the bundle's were.
+    """
+    if not _wants_no_tf32(provider, contest) or _keeps_tf32(provider, contest):
+        yield
+        return
+    os.environ[_TF32_VARIABLE] = "0"
+    try:
+        yield
+    finally:
+        del os.environ[_TF32_VARIABLE]
+
+
+def _wants_no_tf32(provider: str | None, contest: Contest) -> bool:
+    is_unset = _TF32_VARIABLE not in os.environ
+    return provider in _FLAVOURS and not contest.plan.settings.tf32 and is_unset
+
+
+def _keeps_tf32(provider: str | None, contest: Contest) -> bool:
+    """Whether the provider shares the bundle's TensorRT, which has read the variable by now."""
+    shares_library = _FLAVOURS.get(provider or "") == contest.plan.toolchain.flavour
+    return _wants_no_tf32(provider, contest) and shares_library
 
 
 def _remedy(provider: str) -> str:
@@ -92,8 +150,8 @@ def _make_available(provider: str, contest: Contest) -> None:
         ort_providers.find_classic_libraries()
 
 
-def _open(provider: str, source: Source, contest: Contest) -> tuple[OrtModel, str]:
-    """Open a session with the most options that the provider accepts, and describe those.
+def _open(provider: str, source: Source, contest: Contest) -> tuple[OrtModel, dict[str, str], str]:
+    """Return a session with the most options that the provider accepts, those, and their label.
 
     A model that the provider splits may rule some options out.
     """
@@ -105,9 +163,9 @@ def _open(provider: str, source: Source, contest: Contest) -> tuple[OrtModel, st
     for label, options in attempts.items():
         if options:
             with contextlib.suppress(OrtError, Unavailable):
-                return _session(provider, source, contest, options), label
+                return _session(provider, source, contest, options), options, label
     try:
-        return _session(provider, source, contest, {}), ""
+        return _session(provider, source, contest, {}), {}, ""
     except OrtError as error:
         lacks_libraries = "install" in str(error).lower() or "load library" in str(error)
         remedy = f"; {_remedy(provider)}" if lacks_libraries else ""
@@ -115,10 +173,16 @@ def _open(provider: str, source: Source, contest: Contest) -> tuple[OrtModel, st
         raise Unavailable(f"{provider} does not load the model: {message}{remedy}") from None
 
 
-def _session(provider: str, source: Source, contest: Contest, extra: dict[str, str]) -> OrtModel:
+def _session(
+    provider: str,
+    source: Source,
+    contest: Contest,
+    extra: dict[str, str],
+    for_cuda: dict[str, str] | None = None,
+) -> OrtModel:
     settings, index = contest.plan.settings, contest.gpu.info.index
-    cuda = {"device_id": index, "use_tf32": int(settings.tf32)}
-    first: dict[str, Any] = {"device_id": index, **extra}
+    cuda = {"device_id": index, "use_tf32": int(settings.tf32), **(for_cuda or {})}
+    first: dict[str, Any] = (cuda if provider == CUDA else {"device_id": index}) | extra
     if provider == TENSORRT:
         for part in ("fp16", "bf16", "int8"):
             first[f"trt_{part}_enable"] = part in settings.precision.split("+")
@@ -126,8 +190,15 @@ def _session(provider: str, source: Source, contest: Contest, extra: dict[str, s
         first.setdefault(_GRAPHS, "0")
         if ort_providers.register_rtx() == 1 and index == 0:
             del first["device_id"]  # a plugin need not number its GPUs as CUDA does
-    chain = {provider: first} | ({CUDA: cuda} if CUDA in available_providers() else {})
-    config = OrtConfig(contest.custom_ops, (*chain.items(), CPU), records_providers=True)
+    chain = {provider: first}
+    if CUDA in available_providers():
+        chain.setdefault(CUDA, cuda)
+    config = OrtConfig(
+        contest.custom_ops,
+        (*chain.items(), CPU),
+        records_providers=True,
+        as_written=settings.precision == "bf16",
+    )
     model = reference_model(source, config, OrtModel)
     if model.provider != provider:
         raise Unavailable(
@@ -203,7 +274,7 @@ class _Callers:
         plain = partial(self._model.run, self._contest.feed)
         self._shapes = self._contest.output_shapes(plain())
         if not self._contest.on_device:
-            self._binds = _typical_seconds(self._through_pinned_memory()) <= _typical_seconds(plain)
+            self._binds = typical_seconds(self._through_pinned_memory()) <= typical_seconds(plain)
         return True
 
     def stepping(self, script: Script) -> DecodeLoop:
@@ -229,6 +300,20 @@ class _Callers:
             return bound.host_outputs(others)
 
         return DecodeLoop(partial(bind, script.start), step)
+
+    def with_graph(self, open_session: Callable[[], OrtModel]) -> Alternative | None:
+        """Return calls that replay the provider's CUDA graph, if one graph can serve them all."""
+        script = self._contest.script
+        if self._unbindable or (script and any(s != script.shapes[0] for s in script.shapes)):
+            return None
+        feed = self._contest.feed if script is None else script.first_step
+        outputs = self._model.run(feed)
+        graphed = GraphedModel(open_session(), self._contest, self._buffers, feed, outputs)
+        if script is not None:
+            how = "I/O binding, with the state on the GPU; a CUDA graph"
+            return Alternative(graphed.stepping(script), partial(self._describe, how))
+        how = "I/O binding; a CUDA graph, for one thread"
+        return Alternative(graphed.caller(), partial(self._describe, how))
 
     def _bound(self) -> BoundModel:
         return BoundModel(self._model, self._contest.gpu.info.index)
@@ -274,7 +359,7 @@ class _Callers:
         return call
 
 
-def _typical_seconds(call: Callable[[], object]) -> float:
+def typical_seconds(call: Callable[[], object]) -> float:
     call()
     times: list[float] = []
     while len(times) < _TRIAL_CALLS and math.fsum(times) < _TRIAL_SECONDS:

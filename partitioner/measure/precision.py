@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import ml_dtypes
 import onnx
+import onnx.version_converter
+import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
 from partitioner.bundle.format import Plan, all_blocks
 from partitioner.engines.onnx_runtime import OrtConfig, OrtModel
 from partitioner.engines.ort_providers import in_float16
-from partitioner.errors import PartitionerError
+from partitioner.errors import ModelError, PartitionerError
 from partitioner.graph.extract import extract
 from partitioner.graph.opsets import at_readable_opset
 from partitioner.model.int8 import quantised_model
@@ -18,6 +21,17 @@ from partitioner.model.load import Source, load
 from partitioner.model.normalise import import_model, normalise
 from partitioner.model.reference import reference_model
 from partitioner.options import Options
+from partitioner.system.protos import (
+    TYPE_ATTRIBUTES,
+    graphs_in,
+    nodes_in,
+    standard_opset,
+    tensor_type_of,
+    tensors_in,
+)
+
+_FLOAT16, _BFLOAT16 = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
+_BFLOAT16_OPSET = 22  # from which most operators take it
 
 
 class Converted(NamedTuple):
@@ -33,11 +47,11 @@ def in_precision(source: Source, plan: Plan, custom_ops: tuple[str, ...]) -> Con
     wanted, options = plan.settings.precision, Options(custom_op_libraries=custom_ops)
     if wanted == "fp32":
         return Converted(source, wanted)
-    if wanted == "bf16":
-        return Converted(source, "fp32", "ONNX Runtime has no converter to bf16")
     try:
         if wanted == "fp16":
             model = _to_float16(source, plan, options)
+        elif wanted == "bf16":
+            model = _as_bfloat16(_to_float16(source, plan, options), plan)
         else:
             normalised = normalise(source, options, OrtModel)
             model = quantised_model(source, normalised, plan.settings.calibration)
@@ -58,3 +72,29 @@ def _to_float16(source: Source, plan: Plan, options: Options) -> onnx.ModelProto
     proto.graph.output.extend(original.output)
     kept = {name for block in all_blocks(plan.blocks) for name in block.float32_nodes}
     return in_float16(proto, kept | {plan.origins.get(name, name) for name in kept})
+
+
+def _as_bfloat16(model: onnx.ModelProto, plan: Plan) -> onnx.ModelProto:
+    """Change every float16 to bfloat16, since ONNX Runtime has no converter to that."""
+    if any(
+        port.type == "tensor(float16)" for port in plan.signature.inputs + plan.signature.outputs
+    ):
+        raise ModelError("it takes or gives float16")
+    if standard_opset(model) < _BFLOAT16_OPSET:
+        in_order = ir.from_proto(model)
+        in_order.graph.sort()
+        try:
+            model = onnx.version_converter.convert_version(ir.to_proto(in_order), _BFLOAT16_OPSET)
+        except (RuntimeError, onnx.version_converter.ConvertError) as error:
+            raise ModelError(f"it does not convert to opset {_BFLOAT16_OPSET}") from error
+    for tensor in (tensor for tensor in tensors_in(model) if tensor.data_type == _FLOAT16):
+        array = onnx.numpy_helper.to_array(tensor).astype("f").astype(ml_dtypes.bfloat16)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+    for graph in graphs_in(model):
+        for info in (*graph.input, *graph.output, *graph.value_info):
+            if (tensor_type := tensor_type_of(info.type)).elem_type == _FLOAT16:
+                tensor_type.elem_type = _BFLOAT16
+    for attribute in (attribute for node in nodes_in(model) for attribute in node.attribute):
+        if attribute.name in TYPE_ATTRIBUTES and attribute.i == _FLOAT16:
+            attribute.i = _BFLOAT16
+    return model

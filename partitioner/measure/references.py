@@ -19,7 +19,7 @@ from partitioner.graph.extract import extract
 from partitioner.graph.weights import WeightStore
 from partitioner.measure.verification import Results
 from partitioner.model.int8 import quantised_model
-from partitioner.model.load import Source, load
+from partitioner.model.load import Source, load_structure
 from partitioner.model.normalise import normalise
 from partitioner.model.reference import reference_model, serialise_with_outputs
 from partitioner.options import Options
@@ -43,7 +43,7 @@ class Reference:
         *,
         generated: bool = False,
     ) -> None:
-        proto = load(model)
+        proto = load_structure(model)
         self._ops = {node.op_type for node in nodes_in(proto)}
         self.reach = reach_of(proto)
         self.config = dataclasses.replace(config, threads=threads_for(proto, config.threads))

@@ -15,6 +15,7 @@ from partitioner.accuracy.evidence import is_all_zeros
 from partitioner.accuracy.loss import loss
 from partitioner.accuracy.policy import FLOAT32, has_same_type
 from partitioner.building.against_fallback import tolerance_of
+from partitioner.building.pool import Findings
 from partitioner.bundle.format import all_blocks
 from partitioner.bundle.reader import Bundle
 from partitioner.engines.network.graph import Rounding
@@ -27,7 +28,7 @@ from partitioner.measure.output_checks import OutputChecker
 from partitioner.measure.references import Reference, with_lossy_options
 from partitioner.measure.verification import FeedResult, Results, Verification
 from partitioner.model.identity import is_source
-from partitioner.model.load import Source, load
+from partitioner.model.load import Source, load_structure
 from partitioner.options import HALF_PRECISIONS
 from partitioner.runtime.session import InferenceSession
 from partitioner.system.paths import PathLike, libraries
@@ -82,11 +83,16 @@ class Verifier(contextlib.ExitStack):
         rtol: float | None,
         atol: float | None,
         options: dict[str, Any],
+        findings: Findings | None = None,
     ) -> None:
+        """`findings` come from the build of this bundle, if this process has just made it."""
         super().__init__()
         self._session = session = self.enter_context(InferenceSession(bundle, **options))
         self.plan, self.on_gpu = session.plan, session.device == "cuda"
-        self._model, self._runner = model, BlockRunner(Bundle(bundle), options, session._code)
+        self._model, self._runner = (
+            model,
+            BlockRunner(Bundle(bundle), options, session._code, findings),
+        )
         self.enter_context(self._runner)
         custom_ops = libraries(options.get("custom_op_libraries", ()))
         self._config = OrtConfig(custom_ops, saturates=not self.on_gpu)
@@ -112,7 +118,7 @@ class Verifier(contextlib.ExitStack):
     @cached_property
     def _model_tolerance(self) -> Tolerance:
         """The tolerance of the model's own types, which engines for an older GPU may widen."""
-        return tolerance_of(load(self._model), tf32=False)
+        return tolerance_of(load_structure(self._model), tf32=False)
 
     def reference(self, feed: Feed, *, generated: bool = False) -> Reference:
         """Run the model. Raises `FeedError` if it fails, or does not end on a generated feed."""

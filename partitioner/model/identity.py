@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -19,15 +19,18 @@ from partitioner.model.watch import WatchedModel, opened
 from partitioner.model.wire import parse_without_weights
 from partitioner.system.digests import Chunks, Digests, chunks_of, digests_of, xxh128
 from partitioner.system.paths import PathLike, as_path, real_path
-from partitioner.system.protos import external_locations, has_seeded_node, weight_names
+from partitioner.system.protos import (
+    external_locations,
+    has_seeded_node,
+    tensor_type_of,
+    weight_names,
+)
 from partitioner.system.wire import mapped_bytes
 from partitioner.tensors.signature import Port
 
 MODEL_CHANGED = "the model's file has changed since the session opened it; open a new session"
 
 _MOST_HELD = 32  # open files for one model
-
-Recall = Callable[[str], str | None]  # gives the SHA-256 that goes with an XXH128, if it is known
 
 
 @dataclass(frozen=True)
@@ -39,16 +42,17 @@ class ModelIdentity:
     changed_ns: int  # when the last of its files was written or replaced
     size: int  # in bytes, with the external weights
     is_seeded: bool  # a random operator has a seed
+    has_denotations: bool  # by which session options can fix a dimension
 
     @property
     def digest(self) -> str:
         return self.digests.sha256
 
 
-def identify(model: PathLike | bytes, recall: Recall | None = None) -> ModelIdentity:
+def identify(model: PathLike | bytes, *, quickly: bool = False) -> ModelIdentity:
     """Hash the model and its weights, and read the facts that a session needs of it.
 
-    If `recall` knows the model, that spares most of the hashing.
+    With `quickly`, its SHA-256 is left empty, for a caller that can look it up.
     """
     try:
         proto = _parse_graph(model)
@@ -56,7 +60,7 @@ def identify(model: PathLike | bytes, recall: Recall | None = None) -> ModelIden
         if locations and isinstance(model, bytes):
             raise ModelError("the model is given as bytes, and has external weights; give its path")
         files = [] if isinstance(model, bytes) else _files_of(model, locations)
-        digests = _hash(model, files[1:], recall)
+        digests = _hash(model, files[1:], quickly=quickly)
         size = len(model) if isinstance(model, bytes) else sum(p.stat().st_size for p in files)
         changed = [max(path.stat().st_ctime_ns, path.lstat().st_ctime_ns) for path in files]
     except OSError as error:
@@ -66,8 +70,11 @@ def identify(model: PathLike | bytes, recall: Recall | None = None) -> ModelIden
         raise ModelError("engines need a model in ONNX's format; open the .onnx file") from error
     inputs = {info.name: Port.of(info) for info in proto.graph.input}
     weights, is_seeded = list(dict.fromkeys(weight_names(proto))), has_seeded_node(proto)
-    changed_ns = max(changed, default=0)
-    return ModelIdentity(digests, inputs, weights, locations, changed_ns, size, is_seeded)
+    dims = (dim for info in proto.graph.input for dim in tensor_type_of(info.type).shape.dim)
+    changed_ns, is_denoted = max(changed, default=0), any(dim.denotation for dim in dims)
+    return ModelIdentity(
+        digests, inputs, weights, locations, changed_ns, size, is_seeded, is_denoted
+    )
 
 
 def source_digests(model: onnx.ModelProto | PathLike) -> Digests | None:
@@ -108,7 +115,7 @@ def _files_of(model: PathLike, locations: list[str]) -> list[Path]:
     return files
 
 
-def _hash(model: PathLike | bytes, weights: list[Path], recall: Recall | None) -> Digests:
+def _hash(model: PathLike | bytes, weights: list[Path], *, quickly: bool) -> Digests:
     def contents() -> list[Chunks]:
         return [[model] if isinstance(model, bytes) else _read(model), *map(_read, weights)]
 
@@ -117,9 +124,7 @@ def _hash(model: PathLike | bytes, weights: list[Path], recall: Recall | None) -
             model.note_weights(real_path(path))
         model.digests = model.digests or digests_of(*contents())
         return model.digests
-    if recall is not None and (known := recall(quick := xxh128(*contents()))):
-        return Digests(known, quick)
-    return digests_of(*contents())
+    return Digests("", xxh128(*contents())) if quickly else digests_of(*contents())
 
 
 def _read(path: PathLike) -> Iterator[bytes]:

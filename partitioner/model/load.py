@@ -48,6 +48,11 @@ def load(source: Source) -> onnx.ModelProto:
     return _load_checked(source, None)
 
 
+def load_structure(source: Source) -> onnx.ModelProto:
+    """As `load`, but large initializers may lack their data. That is far quicker."""
+    return ModelReader(source).load()[0]
+
+
 class ModelReader:
     """Parses a large file once, though the stages may load it many times, and not its weights."""
 

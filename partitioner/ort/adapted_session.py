@@ -59,10 +59,10 @@ class AdaptedSession(InferenceSession):
     def outcome(self) -> Outcome:
         """Describe this thread's latest call."""
         record = getattr(self._latest, "record", None)
-        if record is None or not (fallbacks := self._fallbacks(record)):
+        if record is None or not record.fallbacks:
             return _AS_PLANNED
         reasons = (f"in block {block}, {why}" for block, why in record.runtime_fallbacks.items())
-        return Outcome(fallbacks, next(reasons, ""))
+        return Outcome(record.fallbacks, next(reasons, ""))
 
     def run_binding(self, binding: Any, *, waits: bool) -> None:
         """Run an I/O binding. Only a call on the user's stream can skip waiting for its outputs."""

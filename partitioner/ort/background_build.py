@@ -15,7 +15,6 @@ from collections import deque
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from partitioner.bundle.cache import FOLDER_VARIABLE, LIMIT_VARIABLE
 from partitioner.bundle.format import Plan
@@ -27,6 +26,7 @@ from partitioner.ort.engine_loader import Cancelled, EngineLoader
 from partitioner.ort.engine_set import EngineSet
 from partitioner.ort.journal import CLOSED, Journal
 from partitioner.ort.lifetime import note_finished, note_unfinished, watch
+from partitioner.ort.reference import ReferenceSession
 from partitioner.ort.settings import OrtSettings
 from partitioner.ort.slots import builder_slot
 from partitioner.ort.switch_check import Unverified
@@ -36,14 +36,14 @@ from partitioner.system.notes import log
 from partitioner.tensors.ranges import Range
 
 MOST_BUILDS = 8  # in a session
-FIRST_PAUSE = 2.0  # seconds before a build starts, in which more calls are seen
+FIRST_PAUSE = 0.25  # seconds before a build starts, in which more calls are seen
 LEAST_PAUSE = 30.0  # between builds, and never less than the last one took
 
 
 class BackgroundBuild:
     """Builds, checks and swaps in the engines of one session.
 
-    `reference` is ONNX Runtime's session. `no_gpu` says why no engine can run, if none can.
+    `reference` is released at each switch. `no_gpu` says why no engine can run, if none can.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class BackgroundBuild:
         spec: BuildSpec,
         settings: OrtSettings,
         store: BundleStore,
-        reference: Any,
+        reference: ReferenceSession,
         no_gpu: str,
         journal: Journal | None = None,
     ) -> None:
@@ -313,7 +313,7 @@ class BackgroundBuild:
         switch = partial(self._switch, bundle, plan, engines)
         if self.journal is None:
             switch()
-        elif not self.journal.hand_over(engines or self._reference, switch):
+        elif not self.journal.hand_over(engines or self.journal.reference, switch):
             if engines is not None:
                 engines.close()
             self.give_up(CLOSED)
@@ -329,10 +329,13 @@ class BackgroundBuild:
         log.info("Now running on %s", "engines" if engines else "ONNX Runtime")
         if previous is not None:
             previous.close()
+        if engines is not None and not self.traffic.exceeds(plan.input_ranges):
+            self._reference.release()
 
     def abandon(self) -> None:
         """Let go in a forked process, where the thread is gone and the rest is the parent's."""
         self._lock, self._loader.is_stopped, self.state = threading.Lock(), True, "off"
         self._done = self._loader.builder = self.engines = None
+        self._reference.after_fork()
         if self.journal is not None:
             self.journal.after_fork()

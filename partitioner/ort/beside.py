@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
-
-from partitioner.bundle.format import Block, all_blocks
-from partitioner.bundle.reader import PLAN
+from partitioner.bundle.format import all_blocks
+from partitioner.bundle.reader import read_plan
+from partitioner.errors import BundleError
 from partitioner.ort.settings import OrtSettings
 from partitioner.system.notes import Warner
 from partitioner.system.paths import real_path
@@ -17,18 +17,15 @@ _NUMERICAL = "precision", "tf32", "dequantize", "narrow_float64"
 _warner = Warner()  # once for each bundle, however many sessions meet it
 
 
-class _PlanHeader(msgspec.Struct):
-    """The fields of a plan that decide this. They are checked with the rest when it is loaded."""
-
-    settings: dict[str, object]
-    blocks: list[Block]
-    source: str | None = None
+def bundles_beside(model: Path | bytes) -> Iterator[Path]:
+    """Yield any bundle beside the model, and any beside its link's target."""
+    paths = () if isinstance(model, bytes) else dict.fromkeys((model, real_path(model)))
+    return filter(Path.is_dir, (path.with_suffix(".bundle") for path in paths))
 
 
 def bundle_beside(model: Path | bytes, digest: str, settings: OrtSettings) -> Path | None:
-    """Return the bundle beside the model, or beside its link's target. Warn of an unusable one."""
-    paths = () if isinstance(model, bytes) else dict.fromkeys((model, real_path(model)))
-    for bundle in filter(Path.is_dir, (path.with_suffix(".bundle") for path in paths)):
+    """Return the first of those that the session may use. Warn of any other."""
+    for bundle in bundles_beside(model):
         if not (problem := _problem(bundle, digest, settings)):
             return bundle
         _warner.warn(f"{bundle} {digest} {problem}", f"{bundle} is not used, since {problem}")
@@ -37,17 +34,17 @@ def bundle_beside(model: Path | bytes, digest: str, settings: OrtSettings) -> Pa
 
 def _problem(bundle: Path, digest: str, settings: OrtSettings) -> str:
     try:
-        header = msgspec.json.decode((bundle / PLAN).read_bytes(), type=_PlanHeader)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
-        return f"its plan cannot be read ({error}); build it again"
-    if header.source is None:
+        plan = read_plan(bundle)
+    except BundleError as error:
+        return f"its plan cannot be read: {error}"
+    if plan.source is None:
         return "it does not record its source model, and so may be stale; build it again"
-    if header.source != digest:
+    if plan.source != digest:
         return "it is stale: it was built from another model; build it again"
     for name in settings.given.intersection(_NUMERICAL):
-        if (built := header.settings.get(name)) != (asked := getattr(settings.options, name)):
+        if (built := getattr(plan.settings, name)) != (asked := getattr(settings.options, name)):
             return f"its {name} is {built}, and the session asks for {asked}; make them agree"
-    on_gpu = {op for block in all_blocks(header.blocks) if block.backend.on_gpu for op in block.ops}
+    on_gpu = {op for block in all_blocks(plan.blocks) if block.backend.on_gpu for op in block.ops}
     excluded = {op.strip() for ops in settings.options.exclude_ops for op in ops.split(",")}
     if both := on_gpu & excluded:
         return f"it has {min(both)} on the GPU, which the session excludes; make them agree"

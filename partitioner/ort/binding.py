@@ -33,17 +33,17 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc]
     """A drop-in `IOBinding`. Bad arguments go to the base class, so that it raises its error."""
 
     def __init__(self, session: Any) -> None:
-        super().__init__(session)
-        self._native = compat.native_session(session)
+        self._home = getattr(session, "_described", session)
+        self._forwarded_inputs: dict[str, Any] = {}  # what ONNX Runtime's binding holds
+        self._forwarded_outputs: dict[str, Any] = {}
+        self._attach(self._home)
         self._input_names = {port.name for port in session.get_inputs()}
         self._input_names.update(port.name for port in session.get_overridable_initializers())
         self._output_types = {port.name: port.type for port in session.get_outputs()}
         self._copies_inputs = session.get_providers()[0] in NVIDIA
-        self._via_host = CUDA not in self._native.get_providers()  # so GPU tensors are staged
+        self._via_host = CUDA not in self._home.get_providers()  # so GPU tensors are staged
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, Any] = {}  # an `OrtValue`, or `Unallocated`
-        self._forwarded_inputs: dict[str, Any] = {}  # what ONNX Runtime's binding holds
-        self._forwarded_outputs: dict[str, Any] = {}
         self._engine_binding: tuple[AdaptedSession, engine_binding.IOBinding] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
@@ -129,7 +129,13 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc]
         return outputs
 
     def _is_for(self, session: Any) -> bool:
-        return self._native is compat.native_session(session)
+        return compat.native_session(self._home) is compat.native_session(session)
+
+    def _attach(self, session: Any) -> None:
+        """Start a new binding of ONNX Runtime's, on this session. What we have recorded stays."""
+        super().__init__(session)
+        self._attached = session  # only now, since the old binding must not outlive its session
+        self._forwarded_inputs, self._forwarded_outputs = {}, {}
 
     @property
     def _holds_only_numbers(self) -> bool:
@@ -143,6 +149,8 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc]
         return self._engine_binding is None or not self._engine_binding[1]._overwritten_inputs()
 
     def _run_on_engines(self, session: AdaptedSession | RemoteSession, options: Any) -> None:
+        if self._attached is not self._home:  # or it would keep ONNX Runtime's weights in memory
+            self._attach(self._home)
         if isinstance(session, RemoteSession):
             self._run_as_feed(session)
             return
@@ -183,6 +191,8 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc]
     def _run_on_onnx_runtime(self, session: Any, options: Any) -> None:
         """Run on ONNX Runtime. Without its CUDA provider, GPU tensors pass through the host."""
         self._wait_for_gpus()
+        if self._attached is not session:
+            self._attach(session)
         for name, value in self._inputs.items():
             if self._forwarded_inputs.get(name) is not value:
                 sent = self._forwarded_inputs[name] = to_host(value) if self._via_host else value

@@ -51,6 +51,7 @@ class BuildSpec(NamedTuple):
     options: Options
     learns_ranges: bool  # rather than taking them from the options
     spelling: Spelling
+    lender: Path | None = None  # the model's file, if the bundle is to refer to its weights
 
 
 class BuilderJob(NamedTuple):

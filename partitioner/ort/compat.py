@@ -12,6 +12,11 @@ import onnxruntime as ort
 from onnxruntime.capi import _pybind_state, onnxruntime_inference_collection
 from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
 
+_METADATA_FIELDS = frozenset(
+    "_inputs_meta _outputs_meta _overridable_initializers _model_meta _sess_options _providers "
+    "_provider_options _model_path _model_bytes".split()
+)
+
 
 def parse_providers(providers: Any, options: Any, known: list[str]) -> dict[str, dict[str, str]]:
     """Return each provider's options, as a session reads its arguments. Raises `ValueError`."""
@@ -41,6 +46,16 @@ def set_model_path(session: Any, path: str) -> None:
 def set_session_options(session: Any, options: ort.SessionOptions) -> None:
     """Set what `get_session_options` returns."""
     session._sess_options = options
+
+
+def copy_of_options(session: Any) -> ort.SessionOptions:
+    """Return a new copy of the options that a session was opened with, less custom operators."""
+    return session._sess.session_options
+
+
+def is_metadata_field(name: str) -> bool:
+    """Whether a session's attribute only describes it, so that a stub may give it."""
+    return name in _METADATA_FIELDS
 
 
 def restrict_ports(

@@ -6,15 +6,14 @@ import contextlib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from partitioner.bundle.format import Plan
-from partitioner.bundle.reader import Bundle
-from partitioner.engines.onnx_runtime import CUDA
+from partitioner.bundle.reader import read_plan
 from partitioner.ort.builder import BuilderProcess, BuildSpec, Evidence, Job
 from partitioner.ort.engine_set import EngineSet
 from partitioner.ort.forking import has_lost_cuda
 from partitioner.ort.journal import Journal
+from partitioner.ort.reference import ReferenceSession
 from partitioner.ort.remote_session import open_in_helper
 from partitioner.ort.settings import OrtSettings
 from partitioner.ort.switch_check import check_blocks, check_outputs
@@ -26,13 +25,13 @@ class Cancelled(Exception):
 
 
 class EngineLoader:
-    """`reference` is ONNX Runtime's session, with which new engines are compared."""
+    """New engines are compared with `reference`."""
 
     def __init__(
         self,
         spec: BuildSpec,
         settings: OrtSettings,
-        reference: Any,
+        reference: ReferenceSession,
         journal: Journal | None,
         *,
         has_gpu: bool,
@@ -62,10 +61,10 @@ class EngineLoader:
         self, path: Path, evidence: Evidence | None, scratch: Path | None, threads: int
     ) -> tuple[Plan, EngineSet | None]:
         """Load a bundle's engines. With `evidence` they are new: warm them up, and check them."""
-        plan = Bundle(path, check_engines=False, wait=False).plan
+        plan = read_plan(path)
         if not (self._has_gpu and plan.has_gpu_blocks):
             return plan, None
-        settings, on_cuda = self._settings, CUDA in self._reference.get_providers()
+        settings, on_cuda = self._settings, self._reference.has_cuda
         opener = partial(open_in_helper, EngineSet) if self.needs_helper else EngineSet
 
         def open_engines(settings: OrtSettings) -> contextlib.closing[EngineSet]:
@@ -88,7 +87,7 @@ class EngineLoader:
 
     def _check(self, engines: EngineSet, path: Path, evidence: Evidence, scratch: Path) -> None:
         """Raise unless the engines, as this process has loaded them, are shown to be right."""
-        reference = self._journal.open_spare() if self._journal else self._reference
+        reference = self._journal.open_spare() if self._journal else self._reference.session()
         self.sample_fell_back |= bool(check_outputs(engines, evidence, reference))
         if recheck := check_blocks(engines, path, evidence, self._spec):
             self.run_builder(recheck, scratch)

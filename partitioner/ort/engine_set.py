@@ -30,7 +30,7 @@ class EngineSet(AdaptedSession):
     def run_blocks(self, runs: Sequence[BlockRun]) -> list[list[Any] | None]:
         """Repeat each run of a block by itself. None stands for one that ran its fallback model."""
         assert self._code is not None
-        bundle = Bundle(self._path, check_engines=False, wait=False)
+        bundle = Bundle(self._path, check_engines=False, check_weights=False)
         models = HostModels(bundle, libraries(self._settings.options.custom_op_libraries), 1).of
         blocks = {block.id: block for block in all_blocks(self.plan.blocks)}
         return [run_on_gpu(self.plan, models, self._code, blocks[r.block], r.inputs) for r in runs]

@@ -27,9 +27,10 @@ from partitioner.model.normalise import normalise
 from partitioner.ort.beside import bundle_beside
 from partitioner.ort.binding import IOBinding
 from partitioner.ort.forking import describe_gpu
-from partitioner.ort.from_bundle import FromBundle, stub_session
+from partitioner.ort.from_bundle import FromBundle
 from partitioner.ort.headroom import feasible, with_headroom
 from partitioner.ort.settings import NVIDIA, OrtSettings
+from partitioner.ort.stub import stub_session
 from partitioner.ort.traffic import shapes_of, within
 from partitioner.ort.values import to_host, unwrapped
 from partitioner.runtime.counts import Status
@@ -49,7 +50,9 @@ class EnginesOnly:
             onnx.ModelProto.FromString(model) if isinstance(model, bytes) else model
         )
         self._session_options, self._settings = session_options, settings
-        self._options = options = dataclasses.replace(settings.options, strategy="fewest")
+        self._options = options = dataclasses.replace(
+            settings.options, strategy="fewest", lean=False
+        )
         normalised = self._normalise()
         self.has_plugins = bool(normalised.plugins)
         signature = normalised.callers_signature

@@ -10,29 +10,25 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-import onnx
 import onnxruntime as ort
 
 from partitioner.bundle.format import Plan, all_blocks
 from partitioner.bundle.reader import Bundle
 from partitioner.engines.onnx_runtime import CUDA, OrtError
 from partitioner.errors import DeviceError, FeedError, OptionError
-from partitioner.ort import compat
 from partitioner.ort.adapted_session import AdaptedSession
 from partitioner.ort.binding import IOBinding
 from partitioner.ort.forking import BEFORE_FORK, describe_gpu, has_lost_cuda, is_about_to_fork
 from partitioner.ort.remote_session import open_in_helper
-from partitioner.ort.session_options import aborts_run, holds_adapter, quiet_session, small_model
+from partitioner.ort.session_options import aborts_run, holds_adapter
 from partitioner.ort.settings import NVIDIA, OrtSettings
+from partitioner.ort.stub import stub_session
 from partitioner.ort.values import is_tensor, to_host, unwrapped
 from partitioner.ort.weights import replaces_weights
 from partitioner.runtime.counts import CallCounts, Status
 from partitioner.schema.reasons import Reason
 from partitioner.system.locks import OncePerProcess
 from partitioner.system.protos import parse_model, weight_names
-from partitioner.tensors.metadata import ModelMetadata
-from partitioner.tensors.signature import Port, Signature
-from partitioner.tensors.value_types import parse_type
 
 
 class FromBundle:
@@ -58,7 +54,7 @@ class FromBundle:
         self._keywords: dict[str, Any] = {"device": device, "fallback_on_cuda": wants_cuda}
         self._opening = OncePerProcess()
         if is_about_to_fork():
-            plan = Bundle(bundle, check_engines=False).plan
+            plan = Bundle(bundle, check_engines=False, check_weights=False).plan
             self.gpu_providers = NVIDIA if device != "cpu" and _has_gpu(settings.device_id) else ()
         else:
             self._opening.run(self._open)
@@ -133,7 +129,7 @@ _FEED_TYPES = (np.ndarray, list, dict, type(None))
 
 def _alters_weights(path: Path, options: Any) -> bool:
     """Whether the session options replace any weight of the bundle at `path`."""
-    bundle = Bundle(path, check_engines=False, wait=False)
+    bundle = Bundle(path, check_engines=False, check_weights=False)
     if (names := bundle.plan.weight_names) is None:
         # The blocks lack the weights that were folded. Only our own options can tell of those.
         blocks = [*all_blocks(bundle.plan.blocks), bundle.plan.original_block]
@@ -162,42 +158,3 @@ def _refuse_cpu_nodes(plan: Plan) -> None:
             f"session.disable_cpu_ep_fallback is set, and node {causes[0].node!r} must run on the "
             f"CPU: {causes[0].detail}; change the model, or allow the CPU"
         )
-
-
-def stub_session(signature: Signature, meta: ModelMetadata, session_options: Any) -> Any:
-    """Open a stub model with these inputs, outputs and metadata.
-
-    Its outputs are also inputs, which nobody feeds. Its one node notices a request to terminate.
-    """
-    inputs, outputs, weights = signature.inputs, signature.outputs, signature.overridable
-    ports = {port.name: _value_info(port) for port in (*outputs, *weights, *inputs)}
-    unique = "partitioner " + max(ports, key=len)
-    graph = onnx.helper.make_graph(
-        [onnx.helper.make_node("RandomUniform", [], [unique], shape=[1])],
-        meta.graph_name,
-        list(ports.values()),
-        [*map(_value_info, outputs), onnx.helper.make_empty_tensor_value_info(unique)],
-        doc_string=meta.graph_description,
-    )
-    data = small_model(
-        graph,
-        model_version=meta.version,
-        producer_name=meta.producer_name,
-        domain=meta.domain,
-        doc_string=meta.description,
-    )
-    model = onnx.ModelProto.FromString(data)
-    onnx.helper.set_model_props(model, meta.custom_metadata_map)
-    stub = quiet_session(model.SerializeToString())
-    input_names, initializer_names = ([port.name for port in side] for side in (inputs, weights))
-    compat.restrict_ports(stub, input_names, initializer_names, len(outputs))
-    compat.set_session_options(stub, session_options or ort.SessionOptions())
-    return stub
-
-
-def _value_info(port: Port) -> onnx.ValueInfoProto:
-    value_type = parse_type(port.type)
-    if value_type.dtype:
-        shape = port.shape if port.ranked else None
-        return onnx.helper.make_tensor_value_info(port.name, value_type.dtype, shape)
-    return onnx.helper.make_value_info(port.name, value_type.to_proto())

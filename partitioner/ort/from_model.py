@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import stat
 import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+import onnxruntime as ort
 
 from partitioner.bundle.store import BundleStore, bundle_key
 from partitioner.engines.choice import choose
@@ -25,20 +29,24 @@ from partitioner.ort.binding import IOBinding
 from partitioner.ort.builder import BuildSpec
 from partitioner.ort.forking import BEFORE_FORK, describe_gpu, has_lost_cuda, is_about_to_fork
 from partitioner.ort.journal import Journal
+from partitioner.ort.known_models import KnownModels
+from partitioner.ort.reference import OpenReference, ReferenceSession
 from partitioner.ort.router import Router
+from partitioner.ort.session_options import config_entry
 from partitioner.ort.settings import NVIDIA, OrtSettings
+from partitioner.ort.stub import Interface
 from partitioner.ort.values import on_cuda, to_host
 from partitioner.ort.weights import replaces_weights
 from partitioner.runtime.counts import CallCounts, FallbackReason, Status
 from partitioner.shapes.range_syntax import check_shape_lists
 from partitioner.system.locks import OncePerProcess
 from partitioner.system.notes import Warner, log
+from partitioner.system.paths import real_path
 from partitioner.tensors.feeds import read_feed
 from partitioner.tensors.signature import Port, Signature
 
-OpenReference = Callable[[Path | bytes, Any], Any]  # ONNX Runtime's session, with these providers
-
 _T = TypeVar("_T")
+_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
 class _Prepared(NamedTuple):
@@ -77,25 +85,32 @@ class FromModel:
                 self._why_no_engines, self._fallback_reason = str(error), "no_gpu"
         self.gpu_providers = NVIDIA if machine else ()
         wants_bundle = machine or (settings.build and not settings.objection)
-        start = time.time_ns()
-        with ThreadPoolExecutor(1) as executor:
-            identity = executor.submit(identify, model) if wants_bundle else None
-            self._providers = self._usable_providers()
-            self.reference = open_reference(model, self._providers)
-        self._via_host = CUDA not in self.reference.get_providers()
-        self._open_reference, self._model = open_reference, model
-        if identity is not None:
-            try:
-                _check_same_model(identity.result(), session_options, start)
-                self._prepared = self._prepare(model, identity.result(), machine)
-            except ModelError as error:
-                self._why_no_engines, self._fallback_reason = str(error), "not_built"
+        self._reference = ReferenceSession(
+            model, session_options, self._usable_providers(), open_reference
+        )
+        if wants_bundle:
+            self._open_and_prepare(model, session_options, machine)
+        else:
+            self._reference.open()
         self._start = OncePerProcess()
         if not is_about_to_fork():
             self._start.run(self._start_engines)
+        if not self._expects_engines():
+            self._reference.session()  # so that its errors and its time fall here, not on a call
         if self._why_no_engines:
             report = log.info if settings.objection else self._warner.warn  # the caller's choice
             report(f"calls stay on ONNX Runtime: {self._why_no_engines}")
+
+    @property
+    def reference(self) -> Any:
+        """ONNX Runtime's session, or a stub that describes the model as that would."""
+        return self._reference.described
+
+    def attribute(self, name: str) -> Any:
+        return self._reference.attribute(name)
+
+    def set_fallback(self, *, enabled: bool) -> None:
+        self._reference.set_fallback(enabled=enabled)
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any) -> list[Any]:
         self._start.run(self._start_engines)
@@ -107,10 +122,13 @@ class FromModel:
     def run_bound(self, binding: Any, run_options: Any) -> None:
         self._start.run(self._start_engines)
         is_ours = isinstance(binding, IOBinding) and binding._is_for(self.reference)
-        if is_ours:
-            on_reference = partial(binding._run_on_onnx_runtime, self.reference, run_options)
-        else:
-            on_reference = partial(self.reference.run_with_iobinding, binding, run_options)
+
+        def on_reference() -> None:
+            if is_ours:
+                binding._run_on_onnx_runtime(self._reference.session(), run_options)
+            else:
+                self._reference.session().run_with_iobinding(binding, run_options)
+
         if self._router is None:
             self._without_engines(on_reference)
         elif is_ours:
@@ -152,40 +170,91 @@ class FromModel:
 
     def _run_on_reference(self, output_names: Any, feed: Any, run_options: Any) -> list[Any]:
         """Run on ONNX Runtime. Without its CUDA provider, GPU tensors are copied to the host."""
-        if self._via_host and isinstance(feed, dict):
+        if isinstance(feed, dict) and not self._reference.has_cuda:
             if self._settings.stream is not None and any(map(on_cuda, feed.values())):
                 synchronize_gpu(self._settings.device_id)
             feed = {name: to_host(value) for name, value in feed.items()}
-        results: list[Any] = self.reference.run(output_names, feed, run_options)
+        results: list[Any] = self._reference.session().run(output_names, feed, run_options)
         return results
 
-    def _prepare(
-        self,
-        model: Path | bytes,
-        identity: ModelIdentity,
-        machine: object,
-    ) -> _Prepared:
+    def _open_and_prepare(self, model: Path | bytes, options: Any, machine: object) -> None:
+        """Identify the model, and open ONNX Runtime on it unless a stub will do for now."""
+        reference, start = self._reference, time.time_ns()
+        known = KnownModels(model, self._settings.options)
+        may_release = bool(machine) and _may_open_again(options, self._settings)
+        identity = self._recognise(model, known) if may_release else None
+        if is_new := identity is None:
+            with ThreadPoolExecutor(1) as executor:
+                identifying = executor.submit(identify, model)
+                reference.open()
+        try:
+            identity = identity or identifying.result()
+            _check_same_model(identity, options, start)
+        except ModelError as error:
+            self._why_no_engines, self._fallback_reason = str(error), "not_built"
+            if not is_new:
+                reference.open()
+            return
+        if is_new and not identity.is_seeded:
+            with contextlib.suppress(UnicodeError):  # ONNX Runtime cannot give such metadata
+                known.remember(identity, interface := Interface.of_session(reference.described))
+                if may_release:
+                    reference.use_stub(interface)
+        try:
+            self._prepared = self._prepare(model, identity, machine)
+        except ModelError as error:
+            self._why_no_engines, self._fallback_reason = str(error), "not_built"
+
+    def _recognise(self, model: Path | bytes, known: KnownModels) -> ModelIdentity | None:
+        """Return the identity of a known model, if a stub now stands in for its session."""
+        try:
+            identity = identify(model, quickly=True)
+        except ModelError:
+            return None
+        found = known.find(identity.digests.xxh128)
+        if found is None or identity.is_seeded or identity.has_denotations:
+            return None
+        if not self._reference.use_stub(found.interface):
+            return None
+        return replace(identity, digests=identity.digests._replace(sha256=found.sha256))
+
+    def _prepare(self, model: Path | bytes, identity: ModelIdentity, machine: object) -> _Prepared:
         """Gather all that engines need, without starting CUDA."""
-        settings = self._settings
+        settings, reference = self._settings, self._reference
+        held = model if isinstance(model, bytes) else hold_files(model, identity, self)
+        reference.hold(held, identity)
         settings.keep_ranges_of(identity.inputs.values())
-        signature = _signature(identity, self.reference, settings.options)
+        signature = _signature(identity, reference.described, settings.options)
         settings.keep_samples(partial(_suits, signature))
-        options = settings.options
+        options = replace(settings.options, lean=False)
         ports = {port.name: port for port in signature.block_inputs}
         check_shape_lists(options, ports, settings.spelling)
         learns_ranges = settings.learns_ranges(identity.inputs[name] for name in ports)
-        held = model if isinstance(model, bytes) else hold_files(model, identity, self)
-        spec = BuildSpec(held, identity.digest, ports, options, learns_ranges, settings.spelling)
-        if not (isinstance(held, bytes) or identity.locations):
-            self._model = Path(held.paths[held.name])
         journal = None
         if identity.is_seeded and machine:
-            reopen = partial(self._open_reference, self._model, self._providers)
-            journal = Journal(self.reference, reopen)
-        keys = [bundle_key(identity.digest, options, place, ports) for place in (machine, None)]
-        return _Prepared(
-            spec, signature, journal, bundle_beside(model, identity.digest, settings), *keys
+            journal = Journal(reference.session(), reference.open_another)
+        key, key_without_gpu = (
+            bundle_key(identity.digest, options, place, ports) for place in (machine, None)
         )
+        lender = _safe_lender(model, identity) if machine else None
+        if lender is None or _is_stored(key, options):
+            lender = None
+        else:
+            key = bundle_key(identity.digest, options, machine, ports, lender)
+        spec = BuildSpec(
+            held, identity.digest, ports, options, learns_ranges, settings.spelling, lender
+        )
+        beside = bundle_beside(model, identity.digest, settings)
+        return _Prepared(spec, signature, journal, beside, key, key_without_gpu)
+
+    def _expects_engines(self) -> bool:
+        """Whether engines serve this process, or will serve those that it forks."""
+        if self._background_build is not None:
+            return self._background_build.engines is not None
+        if (prepared := self._prepared) is None:
+            return False
+        keys = prepared.key, prepared.key_without_gpu
+        return bool(prepared.beside) or any(_is_stored(key, prepared.spec.options) for key in keys)
 
     def _start_engines(self) -> None:
         """Load any engines that exist. If no call is needed to know the shapes, start building."""
@@ -193,12 +262,11 @@ class FromModel:
         if self._prepared is None:
             return
         spec, signature, journal, beside, key, key_without_gpu = self._prepared
-        if journal is None and (providers := self._usable_providers()) != self._providers:
-            self._providers = providers
-            self.reference = self._open_reference(self._model, providers)
-            self._via_host = CUDA not in self.reference.get_providers()
+        reference = self._reference
+        if journal is None and (providers := self._usable_providers()) != reference.providers:
+            reference.change_providers(providers)
         store, no_gpu = BundleStore(key, spec.options), self._why_no_engines
-        build = BackgroundBuild(spec, self._settings, store, self.reference, no_gpu, journal)
+        build = BackgroundBuild(spec, self._settings, store, reference, no_gpu, journal)
         weakref.finalize(self, build.stop)
         is_open = (beside is not None and build.open_given(beside)) or build.open_stored()
         if not is_open and key != key_without_gpu and not spec.options.no_cache:
@@ -208,6 +276,35 @@ class FromModel:
         self._background_build, self._router = build, Router(build, signature, self._counts)
         self._start.mark_done()  # a warning may be an error
         self._router.issue_warnings()
+
+
+def _may_open_again(options: Any, settings: OrtSettings) -> bool:
+    """Whether ONNX Runtime's session may be opened late, or twice. Some options write files."""
+    if settings.forbids_cpu or settings.options.custom_op_libraries:
+        return False
+    if not isinstance(options, ort.SessionOptions):
+        return options is None
+    writes_context = config_entry(options, "ep.context_enable") == "1"
+    return not (options.enable_profiling or options.optimized_model_filepath or writes_context)
+
+
+def _safe_lender(model: Path | bytes, identity: ModelIdentity) -> Path | None:
+    """Return the model's path if a stored bundle may refer to its weights.
+
+    It must be one file, which nobody may overwrite. If it is deleted, ONNX Runtime can still take
+    the calls that need those weights, as long as no seeded draws tie them to the bundle.
+    """
+    if isinstance(model, bytes) or identity.locations or identity.is_seeded:
+        return None
+    with contextlib.suppress(OSError, UnicodeEncodeError):
+        str(path := real_path(model)).encode()  # the plan must be able to hold it
+        if not path.stat().st_mode & _WRITABLE:
+            return path
+    return None
+
+
+def _is_stored(key: str, options: Options) -> bool:
+    return not options.no_cache and bool(BundleStore(key, options).version())
 
 
 def _check_same_model(identity: ModelIdentity, options: Any, opened_ns: int) -> None:

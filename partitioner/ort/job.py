@@ -13,15 +13,18 @@ import onnx
 from partitioner.accuracy.evidence import is_varied
 from partitioner.accuracy.reach import reach_of
 from partitioner.api import build_with
+from partitioner.building.lean import make_lean, require_file
+from partitioner.building.pool import Findings
 from partitioner.bundle.format import Plan, all_blocks
-from partitioner.bundle.reader import Bundle
+from partitioner.bundle.reader import Bundle, read_plan
 from partitioner.errors import FeedError, ModelError
 from partitioner.measure.block_checks import BlockChecker
 from partitioner.measure.block_runner import BlockRunner
 from partitioner.measure.references import Reference
 from partitioner.measure.verify import Verifier
 from partitioner.model.identity import MODEL_CHANGED, identify, private_copy
-from partitioner.model.load import Source, load
+from partitioner.model.load import Source, load_structure
+from partitioner.model.watch import WatchedModel
 from partitioner.options import Options
 from partitioner.ort.builder import BuilderJob, Evidence, Job, RecheckJob, VerifiedFeed, VerifyJob
 from partitioner.ort.gpu_share import builds_on_the_gpu, within_free_memory
@@ -40,25 +43,23 @@ def run_job(job: Job) -> Evidence | None:
         _recheck(job)
         return None
     spec, scratch = job.spec, job.scratch if isinstance(job, VerifyJob) else job.output.parent
-    source = private_copy(spec.model, scratch / "model")
+    copy = private_copy(spec.model, scratch / "model")
+    source = copy if isinstance(copy, bytes) else WatchedModel(copy)  # which is hashed only once
     if (identity := identify(source)).digest != spec.digest:
         raise ModelError(MODEL_CHANGED)
     model = onnx.ModelProto.FromString(source) if isinstance(source, bytes) else source
     if isinstance(job, VerifyJob):
-        bundle, samples, plan = job.bundle, [], Bundle(job.bundle).plan
-    else:
-        with spelt_as(spec.spelling, spec.options):
-            bundle, samples, plan = (
-                job.output,
-                job.summary.samples,
-                _build(job, model, identity.size),
-            )
-    if spec.options.no_check or not plan.has_gpu_blocks:
-        return None
-    return _verify(bundle, model, samples, spec.options)
+        return _verify(job.bundle, model, [], spec.options, {})
+    findings: Findings = {}
+    with spelt_as(spec.spelling, spec.options):
+        plan = _build(job, model, identity.size, findings)
+    evidence = _verify(job.output, model, job.summary.samples, spec.options, findings)
+    if spec.lender is not None:
+        make_lean(job.output, plan, require_file(model), lambda _: str(spec.lender))
+    return evidence
 
 
-def _build(job: BuilderJob, model: Source, model_bytes: int) -> Plan:
+def _build(job: BuilderJob, model: Source, model_bytes: int, findings: Findings) -> Plan:
     spec, (seen, samples) = job.spec, job.summary
     options = dataclasses.replace(spec.options, samples=(*spec.options.samples, *samples))
     if spec.learns_ranges:
@@ -66,14 +67,20 @@ def _build(job: BuilderJob, model: Source, model_bytes: int) -> Plan:
         options = dataclasses.replace(options, shapes=ranges)
     if shares_gpu := builds_on_the_gpu(options):
         options = within_free_memory(options, model_bytes)
-    return build_with(model, job.output, Options.of(vars(options)), shares_gpu=shares_gpu)
+    return build_with(
+        model, job.output, Options.of(vars(options)), shares_gpu=shares_gpu, findings=findings
+    )
 
 
-def _verify(bundle: Path, model: Source, samples: list[Feed], options: Options) -> Evidence:
+def _verify(
+    bundle: Path, model: Source, samples: list[Feed], options: Options, findings: Findings
+) -> Evidence | None:
     """Verify the bundle here, where an engine that crashes cannot kill the caller."""
+    if options.no_check or not read_plan(bundle).has_gpu_blocks:
+        return None
     feeds: list[VerifiedFeed] = []
-    with Verifier(bundle, model, None, None, session_keywords(options)) as verifier:
-        plan, reach = verifier.plan, reach_of(load(model))
+    with Verifier(bundle, model, None, None, session_keywords(options), findings) as verifier:
+        plan, reach = verifier.plan, reach_of(load_structure(model))
 
         def add(feed: Feed, original: Reference) -> None:
             result = verifier.add(feed, f"feed {len(feeds)}", original)

@@ -21,7 +21,8 @@ _INTERVAL = 0.1  # seconds by which later reports may lag
 
 
 class Server(Protocol):
-    reference: Any
+    @property
+    def reference(self) -> Any: ...
 
     def status(self) -> Status: ...
     def wait(self, timeout: float | None) -> bool: ...

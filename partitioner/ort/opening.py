@@ -10,7 +10,8 @@ from partitioner.engines.onnx_runtime import CPU, CUDA, OrtError
 from partitioner.engines.ort_session import has_operator
 from partitioner.errors import DeviceError
 from partitioner.ort.from_bundle import FromBundle
-from partitioner.ort.from_model import FromModel, OpenReference
+from partitioner.ort.from_model import FromModel
+from partitioner.ort.reference import OpenReference
 from partitioner.ort.settings import OrtSettings
 
 if TYPE_CHECKING:

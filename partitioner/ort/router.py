@@ -17,6 +17,7 @@ from partitioner.kernels.device import TransientFailure
 from partitioner.ort.background_build import BackgroundBuild
 from partitioner.ort.binding import IOBinding
 from partitioner.ort.engine_set import EngineSet
+from partitioner.ort.reference import ModelLost
 from partitioner.ort.session_options import aborts_run, holds_adapter
 from partitioner.ort.traffic import Shapes, shapes_of, within
 from partitioner.ort.values import is_plain, is_tensor, unwrapped
@@ -159,7 +160,13 @@ class Router:
             self._counts.add_whole("engine_failed")
             self._after_failure(engines, message, fatal=fatal)
             return result
-        reason, result = build.fallback_reason, on_reference()
+        reason = build.fallback_reason
+        try:
+            result = on_reference()
+        except ModelLost:
+            if engines is None:
+                raise
+            result = on_engines(engines)  # the bundle's fallback models take any shapes
         self._counts.add_whole(reason)
         self._after_reference(shapes, feed)
         return result

@@ -51,6 +51,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         """Read missing attributes from ONNX Runtime's session, as inherited members expect."""
         if name.startswith("_InferenceSession__"):  # it is not open yet
             raise AttributeError(name)
+        if isinstance(self.__server, FromModel):
+            return self.__server.attribute(name)
         return getattr(self.__server.reference, name)
 
     def status(self) -> Status:
@@ -146,17 +148,24 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         self.__open(providers, provider_options)
 
     def disable_fallback(self) -> None:
-        self.__server.reference.disable_fallback()
+        if isinstance(self.__server, FromModel):  # a bundle's stub runs nothing
+            self.__server.set_fallback(enabled=False)
 
     def enable_fallback(self) -> None:
-        self.__server.reference.enable_fallback()
+        if isinstance(self.__server, FromModel):
+            self.__server.set_fallback(enabled=True)
+
+    @property
+    def _described(self) -> Any:
+        """The session that new bindings belong to. Unlike `_sess`, it may be only a stub."""
+        return self.__server.reference
 
     def __open(self, providers: Any, provider_options: Any) -> None:
         source, options, keywords = self.__arguments
         if not isinstance(source, str | bytes | os.PathLike):
             OrtSession(source)
         model = source if isinstance(source, bytes) else _resolve_folder(Path(source))
-        open_reference = functools.partial(_open_reference, options, **keywords)
+        open_reference = functools.partial(_open_reference, **keywords)
         is_bundle = isinstance(model, Path) and model.is_dir()
         try:
             settings = read_settings(options, providers, provider_options, *self.__build)
@@ -194,7 +203,11 @@ def _async_executor(process: int) -> ThreadPoolExecutor:
 
 
 def _open_as_asked(
-    open_reference: Callable[..., Any], providers: tuple[Any, Any], model: Path | bytes, _: Any
+    open_reference: Callable[..., Any],
+    providers: tuple[Any, Any],
+    options: Any,
+    model: Path | bytes,
+    _: Any,
 ) -> Any:
     """Open ONNX Runtime with the caller's providers, ignoring those that we would pass."""
-    return open_reference(model, *providers)
+    return open_reference(options, model, *providers)

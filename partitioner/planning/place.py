@@ -11,6 +11,7 @@ import onnx_ir as ir
 from partitioner.detector import strategies
 from partitioner.detector.dag import Grouping, Mask
 from partitioner.detector.latency import Costs, predict, tradeoffs
+from partitioner.detector.overlap import with_overlap
 from partitioner.detector.stages import lower_bound, split
 from partitioner.graph.looping import loop_of
 from partitioner.graph.nodes import bodies, is_fused, is_if, written
@@ -141,9 +142,12 @@ class _Placer:
             prices = replace(prices, copy=copy, engine=int(weight * prices.engine))
             strategy, least = options.strategy, options.min_block_size
             merged = scope.contraction
+            merged_prices = merged.costs(prices)
             grouping = strategies.group(
-                merged.dag, merged.merge(marked), strategy, merged.costs(prices), least
+                merged.dag, merged.merge(marked), strategy, merged_prices, least
             )
+            if strategy == "auto":
+                grouping = with_overlap(merged.dag, grouping, merged_prices)
             return merged.expand(grouping), prices
 
         if owner is None or (loop := loop_of(owner)) is None or options.strategy != "auto":

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from partitioner.bundle.format import Block, Fallback, Plan, Summary, all_blocks
+from partitioner.bundle.format import Block, Fallback, Plan, all_blocks
 from partitioner.engines.packages import version_of
 from partitioner.engines.targets import PORTABLE
 from partitioner.report.text import byte_size, duration, print_table, printable
@@ -70,7 +70,7 @@ def _summary_lines(plan: Plan) -> Iterator[str]:
     cached = f", {summary.cache_hits} from the cache" if summary.cache_hits else ""
     yield f"Engines:    {summary.engines} (lower bound {summary.engine_lower_bound}){cached}"
     engines = [block for block in flat if block.backend.has_engine]
-    yield from _size_lines(plan.summary, flat)
+    yield from _size_lines(plan, flat)
     if plan.toolchain.target != PORTABLE:
         yield f"Target:     {plan.toolchain.target}"
     if plan.profiles:
@@ -125,7 +125,8 @@ def _summary_lines(plan: Plan) -> Iterator[str]:
     yield from (f"Note: {note}" for note in plan.notes)
 
 
-def _size_lines(summary: Summary, blocks: list[Block]) -> Iterator[str]:
+def _size_lines(plan: Plan, blocks: list[Block]) -> Iterator[str]:
+    summary = plan.summary
     if summary.weight_bytes is None:
         return
     parts = {
@@ -135,6 +136,11 @@ def _size_lines(summary: Summary, blocks: list[Block]) -> Iterator[str]:
     }
     listed = ", ".join(f"{byte_size(size)} of {what}" for what, size in parts.items() if size)
     yield f"Size:       {byte_size(sum(parts.values()))}: {listed or 'no block'}"
+    if plan.borrowed:
+        size = byte_size(sum(weight.length for weight in plan.borrowed.values()))
+        files = sorted({weight.file for weight in plan.borrowed.values()})
+        others = f" and {len(files) - 1} more" if len(files) > 1 else ""
+        yield f"  lean:     {size} of weights stay in {files[0]}{others}, which it needs"
     holders = sorted(filter(_block_bytes, blocks), key=_block_bytes, reverse=True)
     if len(holders) > 1:
         yield f"  largest:  {', '.join(map(_describe_block_bytes, holders[:_EXAMPLES]))}"

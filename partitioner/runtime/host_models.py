@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from partitioner.bundle.format import Block, all_blocks
 from partitioner.bundle.reader import PLAN, Bundle
@@ -17,7 +18,6 @@ from partitioner.engines.onnx_runtime import (
     OrtError,
     OrtModel,
     ProviderChain,
-    Weights,
     threads_for,
 )
 from partitioner.errors import BundleError, FeedError, PartitionerError
@@ -72,23 +72,19 @@ class HostModels:
         self._original_drew_first: bool | None = None  # None until the first random draw
         self._lock, self._blocks = SafeLock(), list(all_blocks(bundle.plan.blocks))
         self._threaded = threaded_blocks(bundle)
-        self._held_blocks: set[str] = set()  # they load late, so their weights are held
-        self._held_weights: dict[str, NDArray[np.uint8]] = {}
         self._original = bundle.plan.original_block  # it loads late on any device
-        self._original_weights = bundle.map_weights([self._original])
+        bundle.hold_weights([self._original])
 
-    def map_weights(self, *, of_cpu_blocks: bool) -> None:
+    def hold_weights(self, *, of_cpu_blocks: bool) -> None:
         """Keep the weights of fallback models (and CPU blocks), which may outlast the folder."""
-        late = [b for b in self._blocks if b.backend.on_gpu or (of_cpu_blocks and b.model)]
-        self._held_weights = self._bundle.map_weights(late)
-        self._held_blocks = {block.id for block in late}
+        self._bundle.hold_weights(b for b in self._blocks if b.backend.on_gpu or of_cpu_blocks)
 
     def stored_values(self) -> Feed:
         """Return the values of the fed initializers, as copies that outlast the folder."""
         if (block := self._bundle.plan.defaults_block).model is None:
             return {}
         config = OrtConfig(optimise=False, threads=1)
-        model = self._open(block, self._bundle.model(block), config, self._bundle.folder(block))
+        model = self._open(block, self._bundle.model(block), config)
         return dict(zip(block.outputs, map(np.array, model.run({})), strict=True))
 
     def of(self, block: Block) -> OrtModel | SeededModel:
@@ -108,10 +104,7 @@ class HostModels:
             threads=threads_for(data, self._threads) if block.id in self._threaded else 1,
             shares_cores=len(plan.blocks) > 1 or bool(plan.blocks[0].branches),
         )
-        weights: Weights = bundle.folder(block)
-        if self._held_weights and block.id in self._held_blocks:
-            weights = {path: self._held_weights[path] for path in bundle.weight_locations(block)}
-        return self._open(block, data, config, weights)
+        return self._open(block, data, config)
 
     def _load_once(self, block: Block) -> OrtModel | SeededModel:
         if block.backend.on_gpu and not self._may_use_cpu:
@@ -125,9 +118,7 @@ class HostModels:
         load = partial(self._load_original if is_original else self.load, block)
         if not is_seeded(self._bundle.runnable_model(block)):
             return load()
-        if not is_original and block.id not in self._held_blocks:  # a warm-up loads it again
-            self._held_weights |= self._bundle.map_weights([block])
-            self._held_blocks.add(block.id)
+        self._bundle.hold_weights([block])  # a warm-up loads it again
         return SeededModel(load, partial(self._check_draw_source, is_original=is_original))
 
     def _check_draw_source(self, *, is_original: bool) -> None:
@@ -145,16 +136,15 @@ class HostModels:
     def _load_original(self, block: Block) -> OrtModel:
         data = self._bundle.model(block)
         config = OrtConfig(self._custom_ops, threads=threads_for(data, self._threads))
-        return self._open(block, data, config, self._original_weights)
+        return self._open(block, data, config)
 
-    def _open(self, block: Block, data: bytes, config: OrtConfig, weights: Weights) -> OrtModel:
+    def _open(self, block: Block, data: bytes, config: OrtConfig) -> OrtModel:
         data = with_distinct_seeds(data, self._bundle.checksums[PLAN] + block.id)
         try:
-            model = OrtModel(data, config, weights)
+            model = self._with_checked_weights(block, data, config)
         except OrtError as error:
             if block.plugins and error.is_unknown_operator:
                 raise no_fallback(block) from error
-            self._bundle.confirm()  # a damaged weight is the likelier cause
             remedy = "build the bundle again with this ONNX Runtime"
             if error.is_unknown_operator:
                 remedy = "name its library with custom_op_libraries"
@@ -165,3 +155,15 @@ class HostModels:
                 f"the model of block {block.id} does not match the plan; build the bundle again"
             )
         return model
+
+    def _with_checked_weights(self, block: Block, data: bytes, config: OrtConfig) -> OrtModel:
+        """Let ONNX Runtime map the weights from the folder. Failing that, it copies ours."""
+        bundle = self._bundle
+        if not bundle.borrows(block):
+            with contextlib.suppress(BundleError), ThreadPoolExecutor(1) as thread:
+                checking = thread.submit(bundle.check_weights, block)
+                try:
+                    return OrtModel(data, config, bundle.folder(block))
+                finally:
+                    checking.result()  # a missing or damaged file takes precedence
+        return OrtModel(data, config, bundle.read_weights(block))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from partitioner.bundle.format import Block
 from partitioner.kernels.memory import Fence
+from partitioner.runtime.counts import Fallbacks
 from partitioner.schema.backends import ONNX_RUNTIME
 
 ON_PROVIDER = "onnxruntime-cuda"
@@ -46,6 +47,7 @@ class Record:
     wanted: Collection[str] | None = None  # the outputs that were asked for; None is all
     fence: Fence | None = None  # where the call's work ends, if the host did not wait for it
     ran_original: bool = False  # the original model ran, and no block
+    fallbacks: Fallbacks = ()  # as they are counted, once the call has succeeded
 
     def placements(self, blocks: list[Block]) -> Iterator[Placement]:
         for block in blocks:

@@ -91,7 +91,7 @@ class InferenceSession:
         check_whole_number("threads", threads, 0)
         if isinstance(cuda_graphs, str) and cuda_graphs != "warm_up":
             raise OptionError(f'cuda_graphs is {cuda_graphs!r}; give True, False or "warm_up"')
-        opened = Bundle(bundle, check_engines=False, wait=False)
+        opened = Bundle(bundle, check_engines=False, check_weights=False)
         plan = self._plan = opened.plan
         self._strict, self._latest = device == "cuda", threading.local()
         self._warner = self._new_warner()
@@ -112,7 +112,7 @@ class InferenceSession:
             try:
                 cache = None if no_cache else Cache(cache_dir, self._warner.warn)
                 plugins, gpu = libraries(plugin_libraries), open_device(device_id, backend)
-                models.map_weights(of_cpu_blocks=wants_provider)
+                models.hold_weights(of_cpu_blocks=wants_provider)
                 provider = self._open_provider(models, gpu) if wants_provider else None
                 code = GpuCode(opened, gpu, plugins, cache, strict=self._strict, provider=provider)
                 graphs = bool(cuda_graphs), bool(cuda_graphs) and cuda_graphs != "warm_up"
@@ -133,7 +133,6 @@ class InferenceSession:
         self._closing = SafeLock()
         self._close.atexit = self._gpu is not None
         try:
-            opened.confirm()
             if self._code is not None:
                 self._code.failures.warn_of_all(self._warner)
                 self._warn_of_another_gpu_model(self._code)
@@ -378,7 +377,8 @@ class InferenceSession:
 
     def _run_in_pool(self, pool: RunContextPool, call: Call, host_reason: str) -> dict[str, Any]:
         results = pool.run(call, record := self._new_record(host_reason))
-        self._counts.add(self._fallbacks(record))
+        record.fallbacks = self._fallbacks(record)
+        self._counts.add(record.fallbacks)
         return results
 
     def _fallbacks(self, record: Record) -> Fallbacks:

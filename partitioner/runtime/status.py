@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from partitioner.bundle.format import Block
 from partitioner.errors import GuardError, PartitionerWarning
@@ -19,6 +17,7 @@ from partitioner.kernels.memory import Memory
 from partitioner.system.locks import SafeLock
 
 _LOG_BYTES = 1 << 16  # after so many runs without any wait, one is added
+_NO_FLAGS = memoryview(b"")
 _MAX_NAMES = 3
 
 
@@ -72,9 +71,7 @@ class DeferredStatus:
         )
 
 
-class _Entry(NamedTuple):
-    block: Block
-    listeners: Sequence[DeferredStatus]  # those of the call that ran it
+_Entry = tuple[Block, Sequence[DeferredStatus]]  # a block, and the listeners of its call
 
 
 class StatusLog:
@@ -82,7 +79,7 @@ class StatusLog:
 
     def __init__(self, memory: Memory) -> None:
         self._memory, self._buffer, self._lock = memory, memory.buffer(pinned=True), SafeLock()
-        self._flags: NDArray[Any] = np.zeros(0, np.uint8)
+        self._flags = _NO_FLAGS  # a memoryview, which is quicker to index than an array
         self.entries: list[_Entry] = []  # one per byte that is in use
         self._first = 0  # the entries before it are those of calls that have returned
         self._listeners: Sequence[DeferredStatus] = ()
@@ -94,8 +91,8 @@ class StatusLog:
 
     def open(self) -> None:
         """Allocate the log, while a schedule with guards is compiled."""
-        if not self._flags.size:
-            self._flags = self._buffer.view((_LOG_BYTES,), np.dtype(np.uint8))
+        if not self._flags:
+            self._flags = self._buffer.view((_LOG_BYTES,), np.dtype(np.uint8)).data
 
     def queue_copy(self, block: Block, address: int) -> None:
         """Queue the copy of a flag, after the run that writes it."""
@@ -104,18 +101,18 @@ class StatusLog:
 
     def add(self, block: Block, *, failed: bool) -> int:
         """Log a flag that the host has, and return its index."""
-        if len(self.entries) == _LOG_BYTES:
+        if (index := len(self.entries)) == _LOG_BYTES:
             self._memory.synchronize()
             self.finish()
-        index = len(self.entries)
+            index = 0
         self._flags[index] = failed
-        self.entries.append(_Entry(block, self._listeners))
+        self.entries.append((block, self._listeners))
         return index
 
     def check(self) -> None:
         """Raise `GuardFailed` if a flag of the running call is set."""
         if from_first_set := self._flags[self._first : len(self.entries)].tobytes().lstrip(b"\0"):
-            raise GuardFailed(self.entries[-len(from_first_set)].block)
+            raise GuardFailed(self.entries[-len(from_first_set)][0])
 
     def finish(self) -> None:
         """Check, then empty the log. The stream must be idle, so that every flag has landed."""
@@ -139,12 +136,12 @@ class StatusLog:
     def close(self) -> None:
         """Empty the log before its memory is freed. The stream must be idle."""
         self._lock.run(self._clear)
-        self._flags = np.zeros(0, np.uint8)
+        self._flags = _NO_FLAGS
 
     def _notify(self) -> None:
         for index in np.flatnonzero(self._flags[: self._first]).tolist():
             self._flags[index], (block, listeners) = 0, self.entries[index]
-            self.entries[index] = _Entry(block, ())  # a listener that nobody holds now warns
+            self.entries[index] = block, ()  # a listener that nobody holds now warns
             for listener in listeners:
                 listener.failed = listener.failed or block
 

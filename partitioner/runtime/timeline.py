@@ -1,13 +1,12 @@
 """A schedule while it is being compiled. Backends add their steps, and it adds the copies.
 
 Every tensor is copied at most once in each direction. A result is downloaded as soon as it exists,
-but waited for only just before the host reads it, and a GPU block that is ready goes ahead of any
-CPU block, so that the two overlap.
+but waited for only just before the host reads it. So that the host and the GPU overlap, a GPU block
+that is ready goes first, then a CPU block that need not wait, and one that the GPU needs next.
 """
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -138,7 +137,7 @@ class Timeline:
             inner = {name for block in blocks if block.branches for name in block.inputs}
             self.cursor.optional_outputs = set(optional_outputs) - self.cursor.host_reads - inner
             self.cursor.host_reads.update(inner.intersection(optional_outputs))
-        for block in self._gpu_first(blocks):
+        for block in self._in_overlapping_order(blocks):
             self._backend(block).implementation().schedule(self, block)
 
     @contextmanager
@@ -253,8 +252,8 @@ class Timeline:
         types = (self._plan.tensors[name].type for name in (*block.inputs, *block.outputs))
         return PROVIDER if all(map(is_numeric, types)) else ONNX_RUNTIME
 
-    def _gpu_first(self, blocks: list[Block]) -> Iterator[Block]:
-        """Yield the blocks in topological order, with a GPU block next whenever one is ready."""
+    def _in_overlapping_order(self, blocks: list[Block]) -> Iterator[Block]:
+        """Yield the blocks in topological order. Schedule each before asking for the next."""
         writer = {name: index for index, block in enumerate(blocks) for name in block.outputs}
         waiting = [  # the original model may return one of its inputs
             {writer[name] for name in block.inputs if name in writer} - {index}
@@ -264,16 +263,21 @@ class Timeline:
         for index, sources in enumerate(waiting):
             for source in sources:
                 readers[source].append(index)
-        priorities = [
-            (not self._backend(block).on_gpu, index) for index, block in enumerate(blocks)
-        ]
-        ready = sorted(
-            priority for priority, sources in zip(priorities, waiting, strict=True) if not sources
-        )
+        ready = {index for index, sources in enumerate(waiting) if not sources}
         while ready:
-            _, index = heapq.heappop(ready)
+            index = min(ready, key=lambda index: (self._priority(blocks[index]), index))
+            ready.remove(index)
             yield blocks[index]
             for reader in readers[index]:
                 waiting[reader].remove(index)
                 if not waiting[reader]:
-                    heapq.heappush(ready, priorities[reader])
+                    ready.add(reader)
+
+    def _priority(self, block: Block) -> tuple[bool, ...]:
+        """Rank a block that is ready, so that neither the GPU nor the host idles without need."""
+        if self._backend(block).on_gpu:
+            return ()
+        cursor = self.cursor
+        due = (cursor.arriving[name] for name in block.inputs if name in cursor.arriving)
+        must_wait = any(segment.number > cursor.finished for segment in due)
+        return must_wait, cursor.gpu_reads.isdisjoint(block.outputs)

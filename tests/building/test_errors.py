@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import partitioner
-from partitioner.building import pipeline
+from partitioner.building import pipeline, single_engine
 from partitioner.errors import InternalError
 from partitioner.ops.registry import SPECS
 from tests.support.models import check, model
@@ -66,6 +66,8 @@ def slip(*_, **__):
 @pytest.mark.parametrize("stage", ["normalise", "analyse", "place", "describe"])
 def test_a_slip_in_any_stage_is_an_internal_error(build, monkeypatch, stage):
     monkeypatch.setattr(pipeline, stage, slip)
+    if stage == "place":
+        monkeypatch.setattr(single_engine, stage, slip)
     for command in (build, partitioner.plan):
         with pytest.raises(partitioner.InternalError, match="KeyError: 'a typo'") as raised:
             command(CHAIN)

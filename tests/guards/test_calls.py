@@ -154,3 +154,16 @@ def test_the_build_rejects_an_engine_whose_guard_fails_on_good_data(build, gpu, 
     monkeypatch.setattr(Blueprint, "run", run_and_flag)
     plan = build(model("(float[4] x) => (y) { y = ReduceMax(x) }"), no_cache=True)[1]
     assert "guards fails on good inputs" in plan.fallbacks[0].detail
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_bound_call_with_guards_copies_only_their_byte(open_, gpu, caller, graphs):
+    with open_("lookup") as session:
+        binding, _ = bound(session, caller, GOOD)
+        if graphs:
+            session.warm_up(binding)
+        session.run_with_iobinding(binding)
+        gpu.counts.clear(), gpu.moved.clear()
+        session.run_with_iobinding(binding)
+        assert costs(gpu) == {"copies": 1, "allocations": 0, "waits": 1}
+        assert sum(gpu.moved.values()) == 1

@@ -1,5 +1,7 @@
 """How `bench` sets up ONNX Runtime's providers, and what it says of them."""
 
+import os
+
 import pytest
 
 from partitioner.engines.onnx_runtime import CUDA, TENSORRT
@@ -8,7 +10,7 @@ from partitioner.measure import bench, ort_baselines
 from partitioner.measure.contenders import Unavailable
 from tests.simulator.baselines import install_providers
 from tests.simulator.machine import learn_while_building
-from tests.support.models import model
+from tests.support.models import model, noise
 from tests.support.runtime_cases import CHAIN, ONE_ENGINE, chain_feed, costs
 
 
@@ -27,6 +29,7 @@ def contenders(bundle, **options):
 
 
 def test_tensorrt_providers_have_cuda_behind_them_and_the_bundles_ranges(chain, baselines):
+    baselines.refused = {"user_compute_stream"}  # which only a session with a graph is given
     found = contenders(chain)
     assert list(map(list, baselines.asked)) == [[CUDA], [TENSORRT, CUDA], [TENSORRT_RTX, CUDA]]
     cuda, classic, rtx = (next(iter(chain.values())) for chain in baselines.asked)
@@ -72,13 +75,15 @@ def test_a_provider_that_leaves_nodes_to_the_cpu_for_want_of_cuda_has_fallen_bac
 def test_from_host_arrays_a_provider_takes_its_faster_way(
     chain, baselines, monkeypatch, binding_wins
 ):
+    baselines.refused = {"user_compute_stream"}
+
     def seconds(call):
         is_bound = not hasattr(call, "func")
         return 1 if is_bound == binding_wins else 2
 
-    monkeypatch.setattr(ort_baselines, "_typical_seconds", seconds)
+    monkeypatch.setattr(ort_baselines, "typical_seconds", seconds)
     cuda = contenders(chain)["cuda"]
-    assert (cuda.setup.endswith("pinned memory"), cuda.max_abs_error) == (binding_wins, 0)
+    assert ("pinned memory" in cuda.setup, cuda.max_abs_error) == (binding_wins, 0)
 
 
 @pytest.mark.parametrize("on_device", [True, False])
@@ -100,3 +105,63 @@ def test_what_a_timed_call_of_one_engine_copies(build, gpu, monkeypatch, on_devi
     bench.benchmark(bundle, chain_feed(3), ONE_ENGINE, 0.005, [2], on_device=on_device)
     expected = {"copies": 0 if on_device else 2, "allocations": 0, "waits": 1}, 1
     assert found == {"bundle": expected, "tensorrt": expected}
+
+
+def favour_graphs(monkeypatch, baselines, wins=True):
+    def seconds(call):
+        before = baselines.replays
+        call()
+        return 1 if (baselines.replays > before) == wins else 2
+
+    monkeypatch.setattr(ort_baselines, "typical_seconds", seconds)
+
+
+@pytest.mark.parametrize("on_device", [True, False])
+@pytest.mark.parametrize("wins", [True, False])
+def test_a_provider_replays_its_own_graph_if_that_is_faster(
+    chain, baselines, monkeypatch, on_device, wins
+):
+    favour_graphs(monkeypatch, baselines, wins)
+    results = bench.benchmark(chain, chain_feed(3), CHAIN, 0.005, [1, 2], on_device=on_device)
+    for contender in results.contenders[2:4]:
+        assert ("a CUDA graph, for one" in contender.setup, contender.max_abs_error) == (wins, 0)
+        assert list(contender.calls_per_s) == [1, 2]
+
+
+def test_a_provider_that_refuses_a_graph_says_so(chain, baselines):
+    baselines.refused = {"trt_cuda_graph_enable"}
+    classic = bench.benchmark(chain, chain_feed(3), CHAIN, 0.005, [1]).contenders[3]
+    assert classic.status == "ok" and "no CUDA graph (it refuses an option)" in classic.setup
+
+
+def test_steps_of_one_shape_replay_a_providers_graph(build, gpu, baselines, monkeypatch):
+    proto = model(
+        "(float[4] x, float[4] h) => (float[4] y, float[4] next) { next = Add(x, h) y = Abs(next) }"
+    )
+    gpu.tensorrt.learn(bundle := build(proto)[0])
+    favour_graphs(monkeypatch, baselines)
+    results = bench.benchmark(bundle, {"x": noise(4)}, proto, 0.005, state={"next": "h"}, steps=3)
+    cuda = results.contenders[2]
+    assert (cuda.setup.endswith("a CUDA graph"), cuda.max_abs_error) == (True, 0)
+
+
+def test_tensorrt_providers_do_without_tf32_or_say_that_they_cannot(chain, baselines):
+    baselines.refused = {"user_compute_stream"}
+    found = bench.benchmark(chain, chain_feed(3), CHAIN, 0.005, [1]).contenders
+    assert baselines.tf32_overrides == [None, "0", None]
+    assert "NVIDIA_TF32_OVERRIDE" not in os.environ
+    assert [found[n].precision for n in (2, 3, 5)] == [
+        "fp32",
+        "fp32",
+        "tf32",
+    ]
+
+
+def test_the_baselines_of_a_bfloat16_bundle_compute_in_bfloat16(build, gpu, baselines):
+    proto = model(
+        "(float[1, 2, 8, 8] x) => (float[1, 2, 6, 6] y) { c = Conv(x, w) y = Relu(c) }",
+        w=noise(2, 2, 3, 3),
+    )
+    gpu.tensorrt.learn(bundle := build(proto, precision="bf16")[0])
+    cuda = bench.benchmark(bundle, {"x": noise(1, 2, 8, 8)}, proto, 0.005, [1]).contenders[2]
+    assert cuda.precision == "bf16" and 2**-11 < cuda.max_rel_error < 2**-5

@@ -24,6 +24,9 @@ with pytest.raises(ValueError, match="'w'"):
     compat.require_inputs(session, ["x"])
 
 fields = set(vars(session))
+assert compat.is_metadata_field("_inputs_meta") and compat._METADATA_FIELDS <= fields
+compat.copy_of_options(session).intra_op_num_threads = 3
+assert compat.copy_of_options(session).intra_op_num_threads == 0
 compat.restrict_ports(session, ["x"], ["w"], 1)
 compat.set_session_options(session, options := ort.SessionOptions())
 compat.set_model_path(session, "m.onnx")

@@ -140,7 +140,7 @@ def test_wrong_engines_are_neither_used_nor_stored(gpu, built, cache):
 
 def test_engines_that_only_the_builders_onnx_runtime_agrees_with_are_not_used(gpu, built, cache):
     session = opened(built.path, cache)
-    live = session._InferenceSession__server.reference
+    live = session._InferenceSession__server._reference.session()
     live.run = lambda *a, real=live.run, **k: [-x if x.dtype == "f" else x for x in real(*a, **k)]
     session.run(None, feed_of(30))
     assert not one_warning("differ from ONNX Runtime", session.wait_for_build)

@@ -1,5 +1,6 @@
 """What opening a session imports, reads and checks."""
 
+import shutil
 import subprocess
 import sys
 import threading
@@ -39,8 +40,14 @@ def test_the_types_that_are_known_without_onnx_are_as_onnx_has_them():
         assert numpy_type(number) == onnx.helper.tensor_dtype_to_np_dtype(number)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("damage", [flip_a_bit, lambda path: path.write_bytes(b"short")])
+def shorten(path):
+    path.write_bytes(b"short")
+
+
+@pytest.mark.parametrize(
+    ("device", "damage"),
+    [("cpu", flip_a_bit), ("cpu", shorten), ("cuda", shorten)],
+)
 def test_no_session_opens_on_a_damaged_weight_however_slow_the_check(
     bundle, gpu, monkeypatch, device, damage
 ):
@@ -68,14 +75,31 @@ def test_a_damaged_engine_stops_only_a_session_that_would_load_it(bundle, gpu):
     assert_same(answer(bundle), reference(OLD, FEED))
 
 
-def test_on_the_gpu_each_file_is_checked_once(bundle, gpu, monkeypatch):
+def out_of_range(session):
+    return {"x": np.ones((session.plan.input_ranges["x"].max[0] + 1, 80), np.float32)}
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_on_the_gpu_a_fallback_models_weights_are_checked_when_it_loads(bundle, gpu, is_deleted):
+    gpu.tensorrt.learn(bundle)
+    expected = reference(OLD, feed := {"x": noise(1, 80)})
+    flip_a_bit(weight := min(bundle.glob("models/weights/*")))
+    with InferenceSession(bundle, "cuda") as session:
+        if is_deleted:
+            shutil.rmtree(bundle)
+        assert_same(session.run(None, feed), expected)
+        with pytest.raises(BundleError, match=f"{weight.name} is damaged"):
+            session.run(None, out_of_range(session))
+
+
+def test_on_the_gpu_opening_reads_no_weight_and_hashes_no_engine_slowly(bundle, gpu, monkeypatch):
     gpu.tensorrt.learn(bundle)
     checked, check = [], reader.Bundle._check
     monkeypatch.setattr(
         reader.Bundle, "_check", lambda *given: checked.append(given[1]) or check(*given)
     )
     InferenceSession(bundle, "cuda").close()
-    assert sorted(checked) == sorted((bundle / "SHA256SUMS").read_text().split()[1::2])
+    assert sorted(checked) == [*(f"models/b{n}.onnx" for n in range(3)), "plan.json"]
 
 
 def test_on_the_gpu_a_fallback_model_loads_only_when_it_must_run(bundle, gpu, monkeypatch):
@@ -91,7 +115,7 @@ def test_on_the_gpu_a_fallback_model_loads_only_when_it_must_run(bundle, gpu, mo
         session.warm_up()
         session.run(None, {"x": noise(1, 80)})
         assert loaded == ["Neg"]
-        feed = {"x": np.ones((session.plan.input_ranges["x"].max[0] + 1, 80), np.float32)}
+        feed = out_of_range(session)
         with pytest.warns(PartitionerWarning, match="outside"):
             assert_same(session.run(None, feed), reference(OLD, feed))
     assert loaded == ["Neg", "MatMul", "Relu"]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from partitioner import InferenceSession
+from partitioner.bundle.writer import seal
 from partitioner.engines.onnx_runtime import Binding, OrtModel
 from partitioner.runtime import segments
 from tests.simulator.machine import simulated
@@ -143,3 +144,39 @@ def test_an_output_on_the_host_may_outgrow_the_buffer_that_it_was_bound_to(build
     with InferenceSession(bundle, "cuda") as session:
         for size in (4, 999, 4):
             assert_same(session.run(None, {"x": noise(size)}), [abs(noise(size))])
+
+
+def queued_at_each_cpu_block(bundle, gpu, monkeypatch, feed):
+    """Return the results, and for each CPU block's first output whether the GPU had work."""
+    gpu.tensorrt.learn(bundle)
+    was_busy, real = {}, OrtModel.run
+
+    def spy(session, *arguments):
+        streams = gpu.handles.values()
+        was_busy[session.outputs[0]] = any(getattr(item, "work", ()) for item in streams)
+        return real(session, *arguments)
+
+    with InferenceSession(bundle, "cuda") as session, monkeypatch.context() as patch:
+        patch.setattr(OrtModel, "run", spy)
+        return session.run(None, feed), was_busy
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("a = MatMul(x, w) y = Neg(a)", {"y": False, "z": True}),
+        ("a = Neg(x) y = MatMul(a, w)", {"a": False, "z": True}),
+    ],
+)
+def test_cpu_nodes_that_an_engine_has_nothing_to_do_with_overlap_it(
+    build, gpu, monkeypatch, body, expected
+):
+    ports = "(float[1024, 1024] x, float[1024, 1024] u) => (y, z)"
+    proto = model(f"{ports} {{ {body} z = Sin(u) }}", w=np.eye(1024, dtype="f"))
+    bundle, plan = build(proto, strategy="auto", exclude_op=["Neg", "Sin"], no_check=True)
+    plan.blocks.sort(key=lambda block: (block.outputs == ["z"]) == expected.keys().isdisjoint("a"))
+    seal(bundle, plan)  # so the plan's own order is of no help
+    feed = {"x": noise(1024, 1024), "u": noise(1024, 1024, seed=1)}
+    results, was_busy = queued_at_each_cpu_block(bundle, gpu, monkeypatch, feed)
+    assert was_busy == expected
+    assert_same(results, reference(proto, feed))

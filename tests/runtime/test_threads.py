@@ -1,6 +1,7 @@
 """One session, called from many threads."""
 
 import gc
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from partitioner import InferenceSession
 from partitioner.bundle.reader import Bundle
 from partitioner.runtime.host_models import HostModels
 from tests.support.models import (
+    assert_same,
     f32,
     model,
     noise,
@@ -71,3 +73,25 @@ def test_a_scatter_that_would_lose_updates_gets_one_thread(build, reduction, thr
     path, plan = build(model(text), exclude_op="ScatterND")
     session = HostModels(Bundle(path), (), 4).of(plan.blocks[0]).session
     assert session.get_session_options().intra_op_num_threads == threads
+
+
+def test_one_threads_copies_do_not_wait_for_anothers_engine(build, gpu):
+    proto = model("(float[4] x) => (float[4] y) { y = Exp(x) }")
+    (blueprint,) = gpu.tensorrt.learn(bundle := build(proto)[0]).values()
+    running, finish = threading.Event(), threading.Event()
+
+    def hold_the_first_run(outputs):
+        if not running.is_set():
+            running.set()
+            assert finish.wait(30)
+        return outputs
+
+    with InferenceSession(bundle, "cuda") as session, ThreadPoolExecutor(1) as thread:
+        session.warm_up(feed := {"x": noise(4)}, concurrency=2)
+        blueprint.corrupt = hold_the_first_run
+        first = thread.submit(session.run, None, feed)
+        assert running.wait(30)
+        assert_same(session.run(None, feed), expected := reference(proto, feed))
+        assert not first.done()
+        finish.set()
+        assert_same(first.result(), expected)

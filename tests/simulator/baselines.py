@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import math
+import os
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,10 +12,13 @@ import tensorrt_rtx as real
 
 from partitioner.engines import ort_providers
 from partitioner.engines.onnx_runtime import CPU, CUDA, TENSORRT, OrtError, OrtModel
+from partitioner.engines.ort_providers import TENSORRT_RTX
 from partitioner.measure import ort_baselines
 
 from .context import IExecutionContext
 from .gpu import Fault
+
+GRAPH_OPTIONS = {"enable_cuda_graph", "trt_cuda_graph_enable"}
 
 
 def install_providers(gpu, monkeypatch):
@@ -23,10 +28,11 @@ def install_providers(gpu, monkeypatch):
     are `idle` take no node, and an option that is `refused` fails the session.
     """
     state = SimpleNamespace(asked=[], missing=set(), idle=set(), refused=set(), cpu_nodes=0)
+    state.replays, state.tf32_overrides = 0, []
 
     class Model(OrtModel):
         def __init__(self, data, config, weights):
-            on_cpu = dataclasses.replace(config, providers=(CPU,))
+            on_cpu = dataclasses.replace(config, providers=(CPU,), as_written=False)
             if config.providers[0] != CPU:  # a GPU's 8-bit products do not saturate
                 on_cpu = dataclasses.replace(on_cpu, optimise=False)
             super().__init__(data, on_cpu, weights)
@@ -34,7 +40,12 @@ def install_providers(gpu, monkeypatch):
                 if state.refused.intersection(*list(chain.values())[:1]):
                     raise OrtError("it refuses an option")
                 state.asked.append(chain)
+                first = next(iter(chain.values()))
+                has_graph = TENSORRT_RTX not in chain and not GRAPH_OPTIONS.isdisjoint(first)
                 self.session = _Session(gpu, self.session, [*chain, CPU], state)
+                if has_graph:
+                    self.session = _GraphSession(self.session, gpu, first, state)
+                state.tf32_overrides.append(os.environ.get("NVIDIA_TF32_OVERRIDE"))
 
     monkeypatch.setattr(ort_baselines, "OrtModel", Model)
     monkeypatch.setattr(ort_baselines, "available_providers", lambda: [TENSORRT, CUDA, CPU])
@@ -64,9 +75,37 @@ class _Session:
         self._session.run_with_iobinding(binding.real)
 
 
+class _GraphSession:
+    """A provider's CUDA graph: one thread, one stream, and the GPU addresses of the first run."""
+
+    def __init__(self, session, gpu, options, state):
+        self._session, self._gpu, self._state, self._captured = session, gpu, state, None
+        self._stream = int(options["user_compute_stream"])
+
+    def __getattr__(self, name):
+        return getattr(self._session, name)
+
+    def run(self, *_):
+        raise Fault("a plain run would replay the graph, and return stale numbers")
+
+    def run_with_iobinding(self, binding):
+        now = threading.get_ident(), dict(binding.places)
+        self._captured = self._captured or now
+        is_on_gpu = all(device == "cuda" and address for device, address in now[1].values())
+        if now != self._captured or not is_on_gpu:
+            raise Fault("a CUDA graph needs one thread, and fixed addresses on the GPU")
+        self._gpu.push(0)
+        try:
+            self._gpu.drain(self._gpu.get(self._stream))
+        finally:
+            self._gpu.pop()
+        self._state.replays += 1
+        self._session.run_with_iobinding(binding)
+
+
 class _Binding:
     def __init__(self, gpu, binding):
-        self._gpu, self.real, self.spans = gpu, binding, {}
+        self._gpu, self.real, self.spans, self.places = gpu, binding, {}, {}
 
     def __getattr__(self, name):
         return getattr(self.real, name)
@@ -78,6 +117,7 @@ class _Binding:
         self.real.bind_output(name, *self._on_host(name, *place))
 
     def _on_host(self, name, device, index, dtype=None, shape=None, address=None):
+        self.places[name] = device, address
         if address is None:
             return "cpu", 0
         self._gpu.push(index)

@@ -9,6 +9,7 @@ import ctypes
 import hashlib
 import json
 import math
+import tempfile
 import threading
 from collections import deque
 from functools import partial
@@ -19,6 +20,7 @@ import numpy as np
 import onnx
 import tensorrt_rtx as real
 
+from partitioner.bundle.reader import Bundle
 from partitioner.engines import packages
 
 from .context import CONTEXT_BYTES, IExecutionContext, Rtx
@@ -70,6 +72,7 @@ class Library:
 
     def __init__(self, gpu):
         self.gpu, self.blueprints, self.diagnostics, self.runtime_caches = gpu, {}, 0, []
+        self._scratch = []  # folders that blueprints read
         self.destroyed = []  # the kinds of object, in order
         self.profiles = deque(maxlen=16)  # of the last runs: more would look like a leak
         self.spare_bytes = 0  # what it asks of an output allocator beyond the output's size
@@ -82,6 +85,11 @@ class Library:
         """Returns the blueprint of each engine block, by its id."""
         plan = json.loads((Path(bundle) / "plan.json").read_text("utf-8"))
         found, pending, tf32 = {}, plan["blocks"], plan["settings"]["tf32"]
+        folder = Path(bundle, "models")
+        if plan.get("borrowed"):  # a real engine holds its weights; this one parses them
+            self._scratch.append(scratch := tempfile.TemporaryDirectory())
+            Bundle(bundle, check_weights=False).copy_weights(Path(scratch.name))
+            folder = Path(scratch.name, "models")
         for block in pending:
             pending += [inner for branch in block["branches"] for inner in branch["blocks"]]
             if block["engine"]:
@@ -91,7 +99,6 @@ class Library:
                 )
                 values = {name: block["value_ranges"][name] for name in block["shape_inputs"]}
                 profiles = [(p["ranges"], p["value_ranges"]) for p in block.get("profiles", ())]
-                folder = Path(bundle, "models")
                 rounds = tf32 and not block.get("full_precision")
                 blueprint = Blueprint(
                     fallback_model, folder, block["ranges"], values, rounds, profiles
@@ -252,13 +259,18 @@ def _targets(header):
 class IRuntimeCache(_Mortal):
     def __init__(self, library, engine):
         self._library, self._life = library, library.born("cache", [engine])
+        self.kernels = b"compiled kernels"
+
+    def reset(self):
+        self.kernels = b"none"
+        return True
 
     def deserialize(self, blob):
         self._library.runtime_caches.append(blob)
         return True
 
     def serialize(self):
-        return memoryview(b"compiled kernels")
+        return memoryview(self.kernels)
 
 
 class IRuntimeConfig(_Mortal):

@@ -1,0 +1,88 @@
+"""`--lean`: drops from a bundle the weights that its source model's files hold byte for byte."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from partitioner.bundle.format import BorrowedWeight, Plan
+from partitioner.bundle.reader import PLAN, read_checksums
+from partitioner.bundle.writer import seal, weights_of
+from partitioner.errors import OptionError
+from partitioner.model.watch import opened
+from partitioner.system.paths import PathLike, as_path, real_path
+from partitioner.system.protos import tensors_in
+from partitioner.system.wire import ByteRange, mapped_bytes, weight_ranges
+
+if TYPE_CHECKING:
+    from partitioner.model.load import Source
+
+_CHUNK = 1 << 20
+
+
+def require_file(model: Source) -> PathLike:
+    """Return the model's path, or raise OptionError if no bundle could refer to it."""
+    if not isinstance(model, str | os.PathLike) or as_path(model).is_fifo():
+        raise OptionError("--lean refers to the model's file, and there is none; save it first")
+    return model
+
+
+def relative_to(bundle: PathLike) -> Callable[[Path], str]:
+    """Return a function that gives the way to a file from the place where the bundle will lie."""
+    return lambda file: os.path.relpath(file, real_path(bundle))
+
+
+def make_lean(folder: Path, plan: Plan, model: PathLike, address: Callable[[Path], str]) -> None:
+    """Seal a bundle again, without those weights. `address` gives the plan's path for a file."""
+    names = {name for path in plan.models for name in weights_of(folder / path)}
+    by_digest = {Path(name).name: name for name in names}
+    lengths = {(folder / name).stat().st_size for name in names}
+    borrowed = {}
+    for source, path, place in _weights_in(model):
+        if place.length in lengths and (name := by_digest.get(_sha256(source, place))):
+            borrowed[name] = BorrowedWeight(_as_text(address(path)), *place)
+    plan.borrowed = dict(sorted(borrowed.items()))
+    seal(folder, plan, {n: digest for n, digest in read_checksums(folder).items() if n != PLAN})
+
+
+def _weights_in(model: PathLike) -> Iterator[tuple[PathLike, Path, ByteRange]]:
+    """Yield each weight's file, that file's lasting path, and its bytes there.
+
+    A link keeps its name, so that the model and the bundle can be copied out of a hub's cache.
+    """
+    from partitioner.model.load import load_structure  # a build from the cache does without it
+
+    path = real_path(as_path(model).absolute().parent) / as_path(model).name
+    with opened(model) as file:
+        places = weight_ranges(mapped_bytes(file))
+    yield from ((model, path, place) for place in places)
+    names = {real_path(file): file for file in path.parent.iterdir() if file.is_symlink()}
+    for tensor in tensors_in(load_structure(model)):
+        if entries := {entry.key: entry.value for entry in tensor.external_data}:
+            real = Path(entries["location"])
+            yield (
+                real,
+                names.get(real, real),
+                ByteRange(int(entries["offset"]), int(entries["length"])),
+            )
+
+
+def _sha256(source: PathLike, place: ByteRange) -> str:
+    digest = hashlib.sha256()
+    with opened(source) as file:
+        file.seek(place.offset)
+        for start in range(0, place.length, _CHUNK):
+            digest.update(file.read(min(_CHUNK, place.length - start)))
+    return digest.hexdigest()
+
+
+def _as_text(path: str) -> str:
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        message = f"--lean writes the path {path!r} into the plan, and it is not text; rename it"
+        raise OptionError(message) from None
+    return path

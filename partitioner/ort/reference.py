@@ -1,0 +1,181 @@
+"""ONNX Runtime's session on the whole model, which is open only while calls need it.
+
+It holds a private copy of the weights. So it is dropped at the switch, and is not opened at all
+beside stored engines. A stub answers for it meanwhile.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from partitioner.engines.onnx_runtime import CUDA, OrtError, translate_ort_errors
+from partitioner.errors import ModelError, PartitionerError
+from partitioner.model.identity import (
+    MODEL_CHANGED,
+    ModelFiles,
+    ModelIdentity,
+    is_unchanged,
+    private_copy,
+)
+from partitioner.ort import compat
+from partitioner.ort.stub import Interface, open_stub
+from partitioner.system.locks import SafeLock
+from partitioner.system.memory import return_freed_memory
+
+OpenReference = Callable[[Any, Path | bytes, Any], Any]  # takes options, a model and providers
+
+_MOMENT = 0.02  # seconds
+
+
+class ModelLost(ModelError):
+    """A call needs ONNX Runtime, and the model's file has been overwritten."""
+
+
+class ReferenceSession:
+    """Opens and drops the session. `described` is the stub if there is one, or else the session."""
+
+    described: Any
+
+    def __init__(
+        self, model: Path | bytes, options: Any, providers: Any, open_reference: OpenReference
+    ) -> None:
+        self._model, self._options, self.providers = model, options, providers
+        self._open, self._lock = open_reference, SafeLock()
+        self._session: Any = None
+        self._interface: Interface | None = None  # of the stub
+        self._files: tuple[ModelFiles | bytes, ModelIdentity] | None = None
+        self._is_kept = self._is_lost = False
+        self._fallback: bool | None = None  # None unless the caller has chosen
+
+    @property
+    def has_cuda(self) -> bool:
+        return CUDA in self.described.get_providers()
+
+    def open(self) -> None:
+        """Open the session as the caller has asked, in place of any stub."""
+        self._interface = None
+        self.described = self._session = self._open(self._options, self._model, self.providers)
+
+    def use_stub(self, interface: Interface) -> bool:
+        """Let a stub describe the model, and return whether one can do so faithfully."""
+        try:
+            with translate_ort_errors():
+                stub = open_stub(
+                    interface, lambda model: self._open(self._options, model, self.providers)
+                )
+                if not interface.is_shown_by(stub):
+                    return False
+        except PartitionerError:
+            return False
+        self.described, self._interface = stub, interface
+        return True
+
+    def hold(self, files: ModelFiles | bytes, identity: ModelIdentity) -> None:
+        """Note where to find the model later, and by what to know it."""
+        self._files = files, identity
+
+    def session(self) -> Any:
+        """Return the session, which may take as long as ONNX Runtime needs to load the model."""
+        return self._session or self._lock.run(self._open_once)
+
+    def kept_session(self) -> Any:
+        """Return the session for a use that we cannot follow. It is never dropped afterwards."""
+        self._is_kept = True
+        return self.session()
+
+    def attribute(self, name: str) -> Any:
+        """Read one of the session's attributes."""
+        value = getattr(self.described, name)
+        return value if compat.is_metadata_field(name) else getattr(self.kept_session(), name)
+
+    def set_fallback(self, *, enabled: bool) -> None:
+        """Call `enable_fallback` or `disable_fallback`, now and on later sessions."""
+        self._fallback = enabled
+        for session in filter(None, (self.described, self._session)):
+            self._apply_fallback(session)
+
+    def change_providers(self, providers: Any) -> None:
+        """Go on with other providers, in a process that has been forked."""
+        self.providers, self._lock, self._session = providers, SafeLock(), None
+        if self._interface is None or not self.use_stub(self._interface):
+            self._interface, self.described = None, self.session()
+
+    def after_fork(self) -> None:
+        """Replace the lock, since the thread that held it may be gone."""
+        self._lock = SafeLock()
+
+    def release(self) -> None:
+        """Drop the session if it can be opened again, and give its memory back."""
+        if self._interface is None or self._is_kept or self._session is None:
+            return
+        time.sleep(_MOMENT)  # a call that has just missed the switch would open it again
+        freed = weakref.finalize(self._session, _return_memory_soon)
+        freed.atexit, self._session = False, None
+        return_freed_memory()
+
+    def open_another(self) -> Any:
+        """Open a new session on the model that was identified, wherever that is by now."""
+        assert self._files is not None
+        files, identity = self._files
+        if isinstance(files, bytes):
+            return self._open_with_first_options(files)
+        assert isinstance(self._model, Path)
+        with contextlib.suppress(ModelLost):
+            return self._open_if_unchanged(self._model, identity)
+        with tempfile.TemporaryDirectory(prefix="partitioner-") as folder:
+            try:
+                copy = private_copy(files, Path(folder))
+            except ModelError as error:
+                raise ModelLost(str(error)) from error
+            assert isinstance(copy, Path)
+            return self._open_if_unchanged(copy, identity)
+
+    def _open_once(self) -> Any:
+        if self._is_lost:
+            raise ModelLost(MODEL_CHANGED)
+        try:
+            self._session = session = self._session or self.open_another()
+        except ModelLost as error:
+            self._is_lost = str(error) == MODEL_CHANGED
+            raise
+        self._apply_fallback(session)
+        return session
+
+    def _open_if_unchanged(self, model: Path, identity: ModelIdentity) -> Any:
+        if not is_unchanged(model, identity):
+            raise ModelLost(MODEL_CHANGED)
+        try:
+            return self._open_with_first_options(model)
+        finally:
+            if not is_unchanged(model, identity):
+                raise ModelLost(MODEL_CHANGED)
+
+    def _open_with_first_options(self, model: Path | bytes) -> Any:
+        """Open with the options as they were at first, since a program may change them later."""
+        if self._interface is None:
+            return self._open(self._options, model, self.providers)
+        try:
+            return self._open(compat.copy_of_options(self.described), model, self.providers)
+        except Exception as error:
+            if not OrtError(str(error)).is_unknown_operator:  # the copy has no custom operators
+                raise
+            return self._open(self._options, model, self.providers)
+
+    def _apply_fallback(self, session: Any) -> None:
+        if self._fallback is not None:
+            (session.enable_fallback if self._fallback else session.disable_fallback)()
+
+
+def _return_memory_soon() -> None:
+    """A call or a binding may be the last to let go, and the session is freed just after this."""
+    timer = threading.Timer(_MOMENT, return_freed_memory)
+    timer.daemon = True
+    with contextlib.suppress(RuntimeError):  # the interpreter is ending
+        timer.start()
