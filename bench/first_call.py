@@ -5,14 +5,13 @@ python -m bench.first_call engine BUNDLE FEED            the bundle's first engi
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
 
 import msgspec
 import numpy as np
-import numpy_type
-import parse_type
 import psutil
 
 import partitioner.ort as ort
@@ -22,8 +21,8 @@ from partitioner.engines.runner import Loader
 from partitioner.engines.single import SingleEngine
 from partitioner.kernels.device import open_device
 from partitioner.system.memory import return_freed_memory
-from partitioner.tensors.value_types import msgspec
-from tests.simulator import current_gpu
+from partitioner.tensors.value_types import numpy_type, parse_type
+from tests.simulator import MACHINE_VARIABLE, current_gpu
 
 
 def through_a_session(model, feed, options):
@@ -43,7 +42,7 @@ def through_a_session(model, feed, options):
 def by_hand(bundle, feed, plan):
     block = plan.blocks[0]
     data = Path(bundle, block.engine).read_bytes()
-    if "tests.simulator.process" in sys.modules:
+    if MACHINE_VARIABLE in os.environ:
         current_gpu().tensorrt.learn(bundle)  # as it does for a session
     types = [numpy_type(parse_type(plan.tensors[name].type).dtype) for name in block.outputs]
     engine = SingleEngine(Loader(plan.toolchain, open_device(0)), data, types)

@@ -6,6 +6,7 @@ With the FOLDER of models, their fallback models are also timed against the uncu
 
 import sys
 import tempfile
+import timeit
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ import onnxruntime as ort
 
 import partitioner
 from bench.corpus_models import options_for
+from bench.processes import spread
 from partitioner.kernels import on_bindings
 from partitioner.measure.bench import interleaved
 from tests.simulator import current_gpu
@@ -71,15 +73,25 @@ def microseconds(calls, seconds=2):
     return {name: 1e6 * median(times) for name, times in interleaved(calls, seconds).items()}
 
 
+def per_block(calls, rounds=400):
+    """Time the calls in many short turns. Return each turn's microseconds for one block."""
+    times = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            call()  # which brings its data back into the processor's cache
+            times[name].append(timeit.timeit(call, number=3))
+    return {name: np.array(turns) * 1e6 / 3 / BLOCKS for name, turns in times.items()}
+
+
 def runtime_overhead(folder):
     gpu = current_gpu()
     plain, with_binding, bound_once = bare_calls()
     with partitioner.InferenceSession(
         chain(folder / "cpu", ["Neg"] * BLOCKS, exclude_op="Neg"), "cpu"
     ) as session:
-        found = microseconds({"ours": partial(session.run, None, FEED), "bare": plain})
-    print(f"an empty ONNX Runtime call: {found['bare'] / BLOCKS:.1f} us")
-    print(f"ours per CPU block: {(found['ours'] - found['bare']) / BLOCKS:.1f} us")
+        found = per_block({"ours": partial(session.run, None, FEED), "bare": plain})
+    print(f"an empty ONNX Runtime call: {spread(found['bare'], '.1f')} us")
+    print(f"ours per CPU block: {spread(found['ours'] - found['bare'], '.1f')} us")
 
     bundle = chain(folder / "mixed", ["Neg", "ReduceMax"] * BLOCKS, exclude_op="Neg")
     for graphs in (True, False):
@@ -100,11 +112,11 @@ def runtime_overhead(folder):
                 mock.patch.object(gpu.tensorrt.context_class, "execute_async_v3", lambda *_: True)
             )
             ours = partial(session.run, None, FEED)
-            found = microseconds({"ours": ours, "each": with_binding, "once": bound_once})
-        each, once = ((found["ours"] - found[bare]) / BLOCKS for bare in ("each", "once"))
+            found = per_block({"ours": ours, "each": with_binding, "once": bound_once})
+        each, once = (spread(found["ours"] - found[bare], ".1f") for bare in ("each", "once"))
         print(
             f"ours per engine block, with its guards, its copies, its wait and the CPU block before it, graphs={graphs}: "
-            f"{each:.1f} us; over ONNX Runtime with its input bound once, {once:.1f} us"
+            f"{each} us; over ONNX Runtime with its input bound once, {once} us"
         )
 
 

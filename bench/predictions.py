@@ -17,8 +17,8 @@ import msgspec
 import onnx
 
 import partitioner
-from bench.build_time import measure
 from bench.corpus_models import NAMES, SHAPES, options_for
+from bench.processes import measure
 from partitioner.building.build import dry_run
 from partitioner.engines.onnx_runtime import OrtConfig, OrtModel, threads_for
 from partitioner.measure.calibration import measure_profile
@@ -104,7 +104,7 @@ def cost(folder, names, scratch):
         command = "partitioner", "build", folder / f"{name}.onnx", "-o", scratch / "b", *flags
         pairs = [
             [
-                measure(*command, "--no-cache", "--strategy=fewest", *more)[0]
+                measure("-m", *command, "--no-cache", "--strategy=fewest", *more)[0]
                 for more in (["--device-profile", empty], [])
             ]
             for _ in range(REPEATS)

@@ -71,10 +71,10 @@ class Loader:
         with device:
             self._runtime = flavour.new_runtime(self.trt, self.errors)
 
-    def load(self, data: bytes, runtime_cache: bytes = b"") -> Engine:
+    def load(self, data: bytes | memoryview, runtime_cache: bytes = b"") -> Engine:
         self.errors.take()
         if self.rtx:
-            self._check_validity(data[: self._runtime.engine_header_size])
+            self._check_validity(bytes(data[: self._runtime.engine_header_size]))
         return Engine(self, lambda: self._runtime.deserialize_cuda_engine(data), runtime_cache)
 
     def set_budgets(self) -> None:

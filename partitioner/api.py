@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from partitioner.building.build import build_bundle, dry_run
 from partitioner.building.gate import require_few_cpu_nodes
-from partitioner.building.pool import Findings
+from partitioner.building.pool import Workers
 from partitioner.bundle.format import Plan
 from partitioner.errors import OptionError
 from partitioner.options import Options
@@ -51,11 +51,11 @@ def build_with(
     options: Options,
     *,
     shares_gpu: bool = False,
-    findings: Findings | None = None,
+    workers: Workers | None = None,
 ) -> Plan:
     """Run `build` with parsed options. `shares_gpu` says that live calls are using the GPU."""
     if not options.time_plans:
-        return build_bundle(model, output, options, shares_gpu=shares_gpu, findings=findings)
+        return build_bundle(model, output, options, shares_gpu=shares_gpu, workers=workers)
     from partitioner.measure.autotune import build_fastest  # it imports the runtime
 
     return build_fastest(model, output, options, shares_gpu=shares_gpu)

@@ -58,7 +58,7 @@ class KernelOp(BlockOp):
 
     def queue_status(self, *, replayed: bool) -> None:
         if self._operator.status is not None and (replayed or self._ran):
-            self._gpu.status.queue_copy(self._block, self._operator.status.address)
+            self._gpu.status.add(self._block, self._operator.status.address)
 
     def can_capture(self) -> bool:
         return self._ran

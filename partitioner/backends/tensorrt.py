@@ -49,8 +49,9 @@ class EngineOp(BlockOp):
         needs_host = on_host or self.shape_tensors or self._is_status_on_host
         self.may_capture = block.capturable and not needs_host
         self._status = [self.memory.buffer(pinned=self._is_status_on_host)] * self.has_status
+        self._log = self._gpu.status
         if self.has_status:
-            self._gpu.status.open()
+            self._log.open()
         self._failures = timeline.gpu.code.failures
         self._host_outputs = [slot for slot in outputs if slot in on_host]
         self._input_staging = {
@@ -59,8 +60,11 @@ class EngineOp(BlockOp):
         self.uses_staging = bool(on_host)
         self._borrows = any(slot.borrows for slot in (*inputs, *outputs))
         self._borrowed_outputs = [slot for slot in self.writes if slot.borrows]
-        self._key: list[Any] | None = None  # all that the context's bindings depend on
-        self._context: Context | None = None  # the context that is bound for that key
+        # The bindings hold for one memory epoch, these shapes, and these values of shape tensors.
+        self._bound_in: int | None = None
+        self._bound_shapes: list[tuple[Slot, tuple[int, ...]]] = []
+        self._bound_sizes: list[Any] = []
+        self._context: Context | None = None  # the context that has those bindings
         self._refusal = ""  # if there is none: why the fallback model runs instead
         self._buffers: tuple[list[Buffer], list[Buffer]] = [], []
         self._data_dependent: list[int] = []  # the outputs whose shapes only a run tells
@@ -83,16 +87,13 @@ class EngineOp(BlockOp):
         return self.name in self._failures.reasons
 
     def run(self, record: Record) -> None:
-        key: list[Any] = [slot.shape for slot in self.reads]
-        key.append(self.memory.epoch)
-        for slot in self.shape_tensors:
-            key += slot.host.shape, slot.host.tobytes()
+        is_bound = self._bound_in == self.memory.epoch
+        for slot, shape in self._bound_shapes:
+            if slot.shape != shape:
+                is_bound = False
         try:
-            if key != self._key:
-                self._key = self._context = None
-                self._refusal = self._failures.reasons.get(self.name) or self._bind()
-                key[len(self.reads)] = self.memory.epoch
-                self._key = key
+            if not is_bound or (self.shape_tensors and self._sizes() != self._bound_sizes):
+                self._bind_again()
             elif self._borrows and self._context is not None:
                 for slot in self._borrowed_outputs:
                     slot.buffer.reserve(slot.nbytes)
@@ -114,13 +115,12 @@ class EngineOp(BlockOp):
 
     def queue_status(self, *, replayed: bool) -> None:
         """Log the guards' flag. A fallback model has none, since it raises by itself."""
-        if not self.has_status or not (replayed or self._context is not None):
+        if not (replayed or self._context is not None):
             return
-        (flag,) = self._status
         if self._is_status_on_host:  # TensorRT has computed it from shapes, so it is there already
-            self._gpu.status.add(self._block, failed=bool(flag.view((1,), np.dtype(bool))))
+            self._log.add(self._block, 0, bool(self._status[0].view((1,), np.dtype(bool))))
         else:
-            self._gpu.status.queue_copy(self._block, flag.address)
+            self._log.add(self._block, self._status[0].address)
 
     def can_capture(self) -> bool:
         return self._context is not None and self._context.can_capture(self.memory.stream)
@@ -140,7 +140,7 @@ class EngineOp(BlockOp):
         self.memory.scratch.reserve(min(self._max_scratch, _SCRATCH_LIMIT))
 
     def drop_bindings(self) -> None:
-        self._key = None
+        self._bound_in = None
 
     def _run_without_engine(self, record: Record) -> None:
         if self.has_failed:
@@ -153,17 +153,26 @@ class EngineOp(BlockOp):
         """Run again after specialised kernels failed to compile. Only the graph is given up."""
         self.memory.synchronize()
         self.contexts.discard_for_capture(failure)
-        self._key = None
+        self._bound_in = None
         self.run(record)
 
     def _retire_engine(self, record: Record, failure: DeviceError) -> None:
         """Run the fallback model now and in all later calls, or raise in strict mode."""
-        self._key, self._context, self._refusal = None, None, str(failure)
+        self._bound_in, self._context, self._refusal = None, None, str(failure)
         if self._failures.strict:
             raise EngineFailure(f"in block {self.name}, {failure}") from failure
         self._run_fallback(record, self._refusal)  # if it fails too, the feed is at fault
         self._failures.add(self._block, failure)
         self._failures.warn_of(self._block, self._warner)
+
+    def _sizes(self) -> list[Any]:
+        return [(slot.host.shape, slot.host.tobytes()) for slot in self.shape_tensors]
+
+    def _bind_again(self) -> None:
+        self._bound_in = self._context = None
+        self._refusal = self._failures.reasons.get(self.name) or self._bind()
+        self._bound_shapes = [(slot, slot.shape) for slot in self.reads]
+        self._bound_sizes, self._bound_in = self._sizes(), self.memory.epoch
 
     def _bind(self) -> str:
         """Set shapes and addresses. Return why the engine cannot take these inputs, or ""."""

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from partitioner.building.gate import require_few_cpu_nodes
 from partitioner.building.imports import import_onnx_ir
 from partitioner.building.lean import make_lean, relative_to, require_file
-from partitioner.building.pool import BuildPool, Findings
+from partitioner.building.pool import BuildPool, Workers
 from partitioner.bundle.format import Plan
 from partitioner.bundle.writer import is_write_failure, not_a_bundle, seal, staged
 from partitioner.errors import BundleError, internal_errors, system_error
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from partitioner.building.advice import Planned
     from partitioner.model.load import Source
 
-_LARGE_FILE = 4 << 20
-
 
 def build_bundle(
     model: Source,
@@ -40,19 +38,16 @@ def build_bundle(
     edge_weight: float = 1,
     *,
     shares_gpu: bool = False,
-    findings: Findings | None = None,
+    workers: Workers | None = None,
 ) -> Plan:
-    """Plan the model, build its engines, and write the bundle to `output`.
-
-    `findings` receives the checks of its networks, which `verify` then need not repeat.
-    """
+    """Plan the model, build its engines, and write the bundle to `output`."""
     model = watched(model)
     lender = require_file(model) if options.lean else None
     with (
         internal_errors(),
         collector_paused(),
         staged(output, partial(why_not_replace, model)) as folder,
-        BuildPool(options, folder, shares_gpu=shares_gpu, findings=findings) as pool,
+        BuildPool(options, folder, shares_gpu=shares_gpu, workers=workers) as pool,
     ):
         plan = _fill(pool, model, options, edge_weight)
         if lender is not None:
@@ -62,8 +57,9 @@ def build_bundle(
 
 def _fill(pool: BuildPool, model: Source, options: Options, edge_weight: float) -> Plan:
     """Make the pool's folder a sealed bundle: from the cache, or else by the stages."""
-    if not pool.shares_gpu and _is_large(model):
-        pool.start_second_worker()
+    if isinstance(model, WatchedModel) and not pool.shares_gpu:
+        with suppress(OSError):  # loading it will say what is wrong
+            pool.workers.expect(os.path.getsize(model))
     # The stages are slow to import. By now the workers are starting beside that.
     from partitioner.building.reuse import ReusableBuild
 
@@ -107,13 +103,6 @@ def dry_run(model: Source, options: Options) -> Iterator[Planned]:
             f"cannot write to {tempfile.gettempdir()}: {error.strerror}; free some space, or set "
             "TMPDIR"
         ) from error
-
-
-def _is_large(model: Source) -> bool:
-    """Whether it is a file so large that its build will repay the start of a second worker."""
-    with suppress(OSError):
-        return isinstance(model, WatchedModel) and os.path.getsize(model) >= _LARGE_FILE
-    return False
 
 
 def why_not_replace(model: Source, folder: Path) -> str | None:

@@ -131,7 +131,7 @@ class EngineBuilder:
         """Whether to keep a second worker busy while the group's engine is built."""
         pool = self._pool
         return pool.is_parallel and (
-            pool.has_second_worker
+            pool.workers.started > 1
             or len(group.nodes) >= _MANY_NODES
             or pool.size_of(self._request(group).named.request.model) >= _MANY_BYTES
         )

@@ -39,11 +39,10 @@ if TYPE_CHECKING:
     from partitioner.planning.device_profile import NodeTime
 
 _WEIGHT_NAME = re.compile(rf"{WEIGHTS}/[0-9a-f]{{64}}".encode())
+_LARGE_MODEL = 4 << 20
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-Findings = dict[str, NetworkCheck]  # of one TensorRT's networks, by their requests and inputs
 
 
 class NotEvaluated(Exception):
@@ -61,6 +60,24 @@ class BuildOutcome:
     source_size: int  # of the fallback model with its weights
 
 
+class Workers(WorkerPool):
+    """The workers for some options, and what their checks have found.
+
+    A caller may start them ahead of a build, and keep them to verify its bundle.
+    """
+
+    def __init__(self, options: Options) -> None:
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        setup = Setup.of(options, libraries(options.plugin_libraries))
+        super().__init__(setup, options.jobs or min(cores, 8), options.build_timeout)
+        self.findings: dict[str, NetworkCheck] = {}  # by the request and the inputs
+
+    def expect(self, model_bytes: int) -> None:
+        """Start a second worker now, if the build of so large a model will repay that."""
+        if model_bytes >= _LARGE_MODEL and self.started == 1:
+            self.start_another()
+
+
 class BuildPool:
     """The workers and cache of one build, whose `folder` is laid out as a bundle. Thread-safe."""
 
@@ -71,7 +88,7 @@ class BuildPool:
         models: Path | None = None,
         *,
         shares_gpu: bool = False,
-        findings: Findings | None = None,
+        workers: Workers | None = None,
     ) -> None:
         """`models` holds the weights that requests name, if they are not in `folder`.
 
@@ -85,23 +102,21 @@ class BuildPool:
         self.cache = None if options.no_cache else Cache(options.cache_dir)
         self.checksums: dict[str, str] = {}  # per engine file
         self.times: dict[str, dict[str, NodeTime]] = {}  # of the models timed so far, by key
-        self._findings = {} if findings is None else findings
         self.had_transient_failure = False  # one has shaped the result, and may not happen again
         self._job_sent = threading.Event()
         self._local_timings = b""  # without a cache, they still serve this build's later engines
         self._outcomes: dict[str, BuildOutcome] = {}
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         (folder / ENGINES).mkdir(exist_ok=True)
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        setup = Setup.of(options, self.plugins)
-        self._workers = WorkerPool(setup, options.jobs or min(cores, 8), options.build_timeout)
+        self.workers, self._owns_workers = workers or Workers(options), workers is None
         self._jobs_given = options.jobs is not None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._workers.close()
+        if self._owns_workers:
+            self.workers.close()
         if self.cache is not None:
             self.cache.trim()
 
@@ -113,38 +128,30 @@ class BuildPool:
 
     @property
     def toolchain(self) -> Toolchain:
-        toolchain = self._workers.greeting.toolchain
+        toolchain = self.workers.greeting.toolchain
         assert toolchain is not None
         return toolchain
 
     @property
     def target(self) -> BuildTarget:
-        return BuildTarget(self.toolchain.flavour, self._workers.greeting.capability)
+        return BuildTarget(self.toolchain.flavour, self.workers.greeting.capability)
 
     @property
     def gpu_name(self) -> str:
         """The name of this machine's GPU, or "" if it has none."""
-        return self._workers.greeting.gpu
+        return self.workers.greeting.gpu
 
     @property
     def is_parallel(self) -> bool:
         """Whether builds overlap. Classic TensorRT's only do on request, as they time kernels."""
-        return self._workers.jobs > 1 and (self._jobs_given or self.toolchain.flavour == "rtx")
-
-    @property
-    def has_second_worker(self) -> bool:
-        return self._workers.started > 1
-
-    def start_second_worker(self) -> None:
-        if not self.has_second_worker:
-            self._workers.start_another()
+        return self.workers.jobs > 1 and (self._jobs_given or self.toolchain.flavour == "rtx")
 
     def map(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        with ThreadPoolExecutor(self._workers.jobs if self.is_parallel else 1) as threads:
+        with ThreadPoolExecutor(self.workers.jobs if self.is_parallel else 1) as threads:
             try:
                 return list(threads.map(work, items))
             except BaseException:
-                self._workers.close()  # or the threads would wait for their builds
+                self.workers.close()  # or the threads would wait for their builds
                 raise
 
     def load(self, kind: str, key: str, record_type: type[T]) -> T | None:
@@ -198,9 +205,11 @@ class BuildPool:
         job = Check(request, os.fsencode(self.models), packed, generated, inexact, self.custom_ops)
         identity = msgspec.structs.replace(job, folder=b"")
         key = hashlib.sha256(msgspec.msgpack.encode(identity)).hexdigest()
-        finding = self._findings.get(key) or self._check(job, limits.generated_run_bytes(inputs))
+        finding = self.workers.findings.get(key) or self._check(
+            job, limits.generated_run_bytes(inputs)
+        )
         if not finding.transient:
-            self._findings[key] = finding
+            self.workers.findings[key] = finding
         return finding
 
     def _check(self, job: Check, room: int) -> NetworkCheck:
@@ -292,7 +301,7 @@ class BuildPool:
     def _send(self, job: Job, model: bytes, allowed: Limits) -> Answer:
         size = self.size_of(model)
         self._job_sent.set()
-        return self._workers.ask(job, size, allowed)
+        return self.workers.ask(job, size, allowed)
 
     def size_of(self, model: bytes) -> int:
         """Return the model's size in bytes, with the weight files that it names."""
@@ -312,4 +321,4 @@ class BuildPool:
         """Identifies TensorRT, the GPU, the plugins, and our builder's settings (by its code)."""
         files = [builder.__file__, flavour.__file__, *self.plugins]
         digests = [sha256(Path(file)) for file in files]
-        return msgspec.msgpack.encode([self._workers.greeting, digests])
+        return msgspec.msgpack.encode([self.workers.greeting, digests])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import os
 import sys
@@ -15,10 +16,11 @@ from numpy.typing import NDArray
 
 def mapped(path: Path) -> NDArray[np.uint8]:
     """Map a file read-only. Unlike `mmap`, this holds no descriptor: a bundle has many files."""
+    if not (size := path.stat().st_size):
+        return np.empty(0, np.uint8)
     if sys.platform == "win32":
         return np.memmap(path, mode="r")
-    libc, size = ctypes.CDLL(None, use_errno=True), path.stat().st_size
-    libc.mmap.restype = ctypes.c_ssize_t
+    libc = _libc()
     length, start = ctypes.c_size_t(size), ctypes.c_long(0)
     with path.open("rb") as file:
         address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_PRIVATE, file.fileno(), start)
@@ -26,4 +28,11 @@ def mapped(path: Path) -> NDArray[np.uint8]:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     memory = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(memory, libc.munmap, ctypes.c_void_p(address), length).atexit = False
-    return np.ctypeslib.as_array(memory)
+    return np.frombuffer(memoryview(memory), np.uint8)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    return libc

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterable
@@ -215,8 +216,13 @@ class Bundle(_PlanReader):
         names = self._weights[block.model or ""]
         return dict(zip(names, _in_parallel(read, names.values()), strict=True))
 
-    def engine(self, block: Block) -> bytes:
-        data = self._read(name := block.engine or "")
+    def engine(self, block: Block) -> memoryview:
+        """Return the block's engine, checked. It is mapped, so the host need hold no copy."""
+        name = block.engine or ""
+        try:
+            data = mapped(self._resolve(name)).data
+        except OSError as error:
+            raise self._unreadable(name, error) from error
         if name not in self.checksums or xxh128([data]) != block.engine_xxh128:
             self._check(name, hashlib.sha256(data).hexdigest())
         return data
@@ -250,8 +256,10 @@ class Bundle(_PlanReader):
         """Map each of the model's external data locations to its path in the bundle."""
         folder = Path(model).parent
         names = {location: (folder / location).as_posix() for location in self._locations(model)}
+        self._resolve(f"{folder}/{WEIGHTS}")
         for location, name in names.items():
-            self._resolve(location if PureWindowsPath(location).anchor else name)
+            if not _is_weight(name) or os.path.islink(f"{self.path}/{name}"):  # resolving is slow
+                self._resolve(location if PureWindowsPath(location).anchor else name)
         return names
 
     def _locations(self, model: str) -> list[str]:

@@ -30,6 +30,7 @@ from partitioner.bundle.writer import swap
 from partitioner.engines import onnx_runtime
 from partitioner.errors import BundleError
 from partitioner.options import DECLARED, Options
+from partitioner.system.digests import xxh128
 from partitioner.system.paths import as_path, listed
 
 _POLL_INTERVAL = 0.1  # seconds
@@ -48,10 +49,22 @@ def bundle_key(model_digest: str, options: Options, *circumstances: object) -> s
 def code_digest() -> bytes:
     """Identify our source and the libraries' versions, which decide plans and checks."""
     folders = [Path(package.__file__ or "").parent for package in (partitioner, engines, kernels)]
-    files = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
+    files = [file for folder in folders for file in sorted(_python_files(folder))]
     libraries = "onnx", "onnx-ir", "onnx-shape-inference", "numpy", "scipy"
     versions = map(importlib.metadata.version, libraries)
-    return " ".join([onnx_runtime.VERSION, *versions, *map(sha256, files)]).encode()
+    return " ".join([onnx_runtime.VERSION, *versions, xxh128(map(_contents, files))]).encode()
+
+
+def _python_files(folder: Path) -> Iterator[str]:
+    """Yield the paths as text, since every session waits for this, and `rglob` is slow."""
+    for inner, subfolders, names in os.walk(folder):
+        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+        yield from (f"{inner}/{name}" for name in names if name.endswith(".py"))
+
+
+def _contents(file: str) -> bytes:
+    with open(file, "rb", buffering=0) as stream:
+        return stream.readall()
 
 
 class BundleStore:

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from partitioner.accuracy.variants import seeded
-from partitioner.building.pool import BuildPool, Findings
+from partitioner.building.pool import BuildPool, Workers
 from partitioner.building.rebuild import request_of
 from partitioner.bundle.format import Block, Profile
 from partitioner.bundle.reader import MODELS, Bundle
@@ -55,10 +55,10 @@ class BlockRunner(contextlib.ExitStack):
         bundle: Bundle,
         options: dict[str, Any],
         code: GpuCode | None = None,
-        findings: Findings | None = None,
+        workers: Workers | None = None,
     ) -> None:
         super().__init__()
-        self._code, self._findings = code, findings
+        self._code, self._workers = code, workers
         self._in_regions: dict[tuple[str, bool], OrtModel] = {}  # reused on each trip of a pass
         self.bundle = bundle
         self._custom_ops = libraries(options.get("custom_op_libraries", ()))
@@ -108,8 +108,6 @@ class BlockRunner(contextlib.ExitStack):
     @cached_property
     def no_networks(self) -> str:
         """Why the engines' networks cannot be read here, if they cannot."""
-        if self._findings:  # this process has just built them
-            return ""
         built = self.bundle.plan.toolchain
         try:
             here = self.pool.toolchain
@@ -126,7 +124,7 @@ class BlockRunner(contextlib.ExitStack):
             plugin_libraries=self._plugins,
             no_cache=True,
         )
-        return self.enter_context(BuildPool(options, folder, self._models, findings=self._findings))
+        return self.enter_context(BuildPool(options, folder, self._models, workers=self._workers))
 
     @cached_property
     def _models(self) -> Path:

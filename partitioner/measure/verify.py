@@ -15,7 +15,7 @@ from partitioner.accuracy.evidence import is_all_zeros
 from partitioner.accuracy.loss import loss
 from partitioner.accuracy.policy import FLOAT32, has_same_type
 from partitioner.building.against_fallback import tolerance_of
-from partitioner.building.pool import Findings
+from partitioner.building.pool import Workers
 from partitioner.bundle.format import all_blocks
 from partitioner.bundle.reader import Bundle
 from partitioner.engines.network.graph import Rounding
@@ -83,16 +83,14 @@ class Verifier(contextlib.ExitStack):
         rtol: float | None,
         atol: float | None,
         options: dict[str, Any],
-        findings: Findings | None = None,
+        workers: Workers | None = None,
     ) -> None:
-        """`findings` come from the build of this bundle, if this process has just made it."""
+        """`workers` are those that have just built this bundle, and so know its networks."""
         super().__init__()
         self._session = session = self.enter_context(InferenceSession(bundle, **options))
         self.plan, self.on_gpu = session.plan, session.device == "cuda"
-        self._model, self._runner = (
-            model,
-            BlockRunner(Bundle(bundle), options, session._code, findings),
-        )
+        opened = Bundle(bundle, check_engines=workers is None, check_weights=workers is None)
+        self._model, self._runner = model, BlockRunner(opened, options, session._code, workers)
         self.enter_context(self._runner)
         custom_ops = libraries(options.get("custom_op_libraries", ()))
         self._config = OrtConfig(custom_ops, saturates=not self.on_gpu)

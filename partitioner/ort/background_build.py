@@ -21,7 +21,7 @@ from partitioner.bundle.format import Plan
 from partitioner.bundle.store import BundleStore
 from partitioner.errors import BundleError, DeviceError, PartitionerError
 from partitioner.kernels.device import TransientFailure, ignore_other_captures
-from partitioner.ort.builder import BuilderJob, BuildSpec, Evidence, VerifyJob
+from partitioner.ort.builder import BuilderJob, BuildSpec, VerifyJob
 from partitioner.ort.engine_loader import Cancelled, EngineLoader
 from partitioner.ort.engine_set import EngineSet
 from partitioner.ort.journal import CLOSED, Journal
@@ -36,7 +36,7 @@ from partitioner.system.notes import log
 from partitioner.tensors.ranges import Range
 
 MOST_BUILDS = 8  # in a session
-FIRST_PAUSE = 0.25  # seconds before a build starts, in which more calls are seen
+FIRST_PAUSE = 0.1  # seconds; more calls are seen in it, and while the builder starts
 LEAST_PAUSE = 30.0  # between builds, and never less than the last one took
 
 
@@ -66,7 +66,9 @@ class BackgroundBuild:
         self.reason = "building is forbidden" if settings.build is False else ""
         self.builds = 0
         self.pending_warnings: deque[str] = deque()  # issued on the caller's thread
-        self._loader = EngineLoader(spec, settings, reference, journal, has_gpu=not no_gpu)
+        self._loader = EngineLoader(
+            spec, settings, reference, journal, self.traffic, has_gpu=not no_gpu
+        )
         self._version = b""  # of the stored bundle that has been tried
         self._lock = threading.Lock()
         self._done: threading.Event | None = None  # of the thread, while it has work
@@ -110,7 +112,7 @@ class BackgroundBuild:
     def open_given(self, bundle: Path) -> bool:
         """Use the user's bundle, and build nothing. Return False, and warn, if it does not load."""
         try:
-            plan, engines = self._load(bundle)
+            plan, engines = self._loader.load(bundle)
             if plan.source != self._spec.digest:
                 raise BundleError("it has just been replaced")
         except PartitionerError as error:
@@ -127,11 +129,11 @@ class BackgroundBuild:
             return False
         try:
             if self._store.has_accepted(store):
-                loaded = self._load(store.bundle)
+                loaded = self._loader.load(store.bundle)
             else:
                 with tempfile.TemporaryDirectory(prefix="partitioner-") as folder:
                     job = VerifyJob(self._spec, store.bundle, scratch := Path(folder))
-                    loaded = self._load(
+                    loaded = self._loader.load(
                         store.bundle, self._loader.run_builder(job, scratch), scratch
                     )
                 self._store.accept(store)
@@ -151,7 +153,7 @@ class BackgroundBuild:
             return False
         self._version = version
         try:
-            self._adopt(self._store.bundle, *self._load(self._store.bundle))
+            self._adopt(self._store.bundle, *self._loader.load(self._store.bundle))
         except (BundleError, DeviceError) as error:
             if isinstance(error, TransientFailure) or not self.can_build:
                 self.give_up(f"the stored engines cannot be loaded: {error}")
@@ -283,11 +285,11 @@ class BackgroundBuild:
             self._raise_if_cancelled()
             self.state, self.builds = "building", self.builds + 1
         start, built = time.monotonic(), scratch / "bundle"
-        job = BuilderJob(self._spec, self.traffic.summary(), self._ranges, built)
+        job = BuilderJob(self._spec, self._ranges, built)
         log.info("Building engines in the background, for %s", self._store.bundle)
         evidence = self._loader.run_builder(job, scratch)
         self._raise_if_cancelled()
-        plan, engines = self._load(built, evidence, scratch)
+        plan, engines = self._loader.load(built, evidence, scratch)
         self._store.keep(built)
         note_finished(self._store.bundle.name)
         self._version = self._store.version()
@@ -302,11 +304,6 @@ class BackgroundBuild:
         if self.builds == MOST_BUILDS:
             self.state, self.reason = "off", f"the session has made its {MOST_BUILDS} builds"
             self.traffic.forget_samples()
-
-    def _load(
-        self, path: Path, evidence: Evidence | None = None, scratch: Path | None = None
-    ) -> tuple[Plan, EngineSet | None]:
-        return self._loader.load(path, evidence, scratch, max(len(self.traffic.callers), 1))
 
     def _adopt(self, bundle: Path, plan: Plan, engines: EngineSet | None) -> None:
         """Switch to the engines, once they have caught up with any seeded random draws."""

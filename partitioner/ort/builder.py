@@ -16,8 +16,9 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import psutil
 
@@ -31,13 +32,14 @@ from partitioner.model.identity import ModelFiles
 from partitioner.options import Options
 from partitioner.ort.traffic import TrafficSummary
 from partitioner.shapes.range_errors import Spelling
-from partitioner.system.launch import environment_for_workers
+from partitioner.system.launch import NO_BLAS_SPINNING, environment_for_workers
 from partitioner.tensors.ranges import Range
 from partitioner.tensors.signature import Feed, Port
 
 START = "from partitioner.ort.builder import serve; serve()"
 
 _ANSWER_MARKER = b"the answer follows\n"  # Python may print anything while it starts
+_READY_MARKER = b"ready for the calls\n"
 _NICENESS = 10
 _POLL_SECONDS, _EXIT_SECONDS = 0.2, 2
 
@@ -47,6 +49,7 @@ class BuildSpec(NamedTuple):
 
     model: ModelFiles | bytes
     digest: str
+    size: int  # in bytes, with any external weights
     ports: dict[str, Port]
     options: Options
     learns_ranges: bool  # rather than taking them from the options
@@ -58,7 +61,6 @@ class BuilderJob(NamedTuple):
     """A request to build a bundle for the calls so far."""
 
     spec: BuildSpec
-    summary: TrafficSummary
     earlier: dict[str, Range]  # the ranges of the bundle that it replaces
     output: Path
 
@@ -106,7 +108,7 @@ class BuilderProcess:
 
     def __init__(self, scratch: Path, device_id: int, model: ModelFiles | bytes) -> None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        environment = {**environment_for_workers(), "TMPDIR": str(scratch)}
+        environment = {**NO_BLAS_SPINNING, **environment_for_workers(), "TMPDIR": str(scratch)}
         if device_id:  # a build uses the first GPU that it sees
             gpu = visible[device_id] if device_id < len(visible) else str(device_id)
             environment["CUDA_VISIBLE_DEVICES"] = gpu
@@ -121,18 +123,19 @@ class BuilderProcess:
             start_new_session=True,  # Ctrl-C is for the parent to handle
         )
 
-    def build(self, job: Job) -> Evidence | None:
+    def build(self, job: Job, calls: Callable[[], TrafficSummary]) -> Evidence | None:
         """Send the job and return its answer. Raise `PartitionerError` if it fails.
 
+        The builder asks for the `calls` so far once it is ready for them.
         This never reads to the end of a pipe, which any forked process would hold open.
         """
         process = self._process
         assert process.stdin is not None and process.stdout is not None
         try:
-            pickle.dump(job, process.stdin, pickle.HIGHEST_PROTOCOL)
-            process.stdin.flush()
+            _send(process.stdin, job)
             while (line := process.stdout.readline()) and line != _ANSWER_MARKER:
-                pass
+                if line == _READY_MARKER:
+                    _send(process.stdin, calls())
             answer: Evidence | str | None = pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -176,20 +179,31 @@ def serve() -> None:
     if hasattr(os, "nice"):
         os.nice(_NICENESS)
     warnings.simplefilter("ignore")  # the plan has them as notes
+
+    def ask_for_calls() -> TrafficSummary:
+        answers.write(b"\n" + _READY_MARKER)
+        answers.flush()
+        summary: TrafficSummary = pickle.load(sys.stdin.buffer)
+        return summary
+
     answer: Evidence | str | None
     try:
         job = pickle.load(sys.stdin.buffer)
         # By name, since it imports this module, and the caller's process must not import it.
-        answer = importlib.import_module("partitioner.ort.job").run_job(job)
+        answer = importlib.import_module("partitioner.ort.job").run_job(job, ask_for_calls)
     except PartitionerError as error:
         answer = str(error)
     except Exception as error:
         answer = f"the partitioner has a fault ({error!r}); try `partitioner build` on the model"
     with contextlib.suppress(BrokenPipeError):
         answers.write(b"\n" + _ANSWER_MARKER)
-        pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
-        answers.flush()
+        _send(answers, answer)
     threading.Event().wait()  # until the parent kills this process, or dies itself
+
+
+def _send(stream: IO[bytes], message: object) -> None:
+    pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
+    stream.flush()
 
 
 def _exit_with_parent(parent: int, scratch: str) -> None:

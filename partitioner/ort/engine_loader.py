@@ -17,6 +17,7 @@ from partitioner.ort.reference import ReferenceSession
 from partitioner.ort.remote_session import open_in_helper
 from partitioner.ort.settings import OrtSettings
 from partitioner.ort.switch_check import check_blocks, check_outputs
+from partitioner.ort.traffic import Traffic
 from partitioner.runtime.draws import warming_up
 
 
@@ -33,11 +34,12 @@ class EngineLoader:
         settings: OrtSettings,
         reference: ReferenceSession,
         journal: Journal | None,
+        traffic: Traffic,
         *,
         has_gpu: bool,
     ) -> None:
         self._spec, self._settings, self._has_gpu = spec, settings, has_gpu
-        self._reference, self._journal = reference, journal
+        self._reference, self._journal, self._traffic = reference, journal, traffic
         self.needs_helper = has_gpu and has_lost_cuda(settings.device_id)
         self.builder: BuilderProcess | None = None
         self.is_stopped = False
@@ -52,13 +54,13 @@ class EngineLoader:
         self.builder = builder = BuilderProcess(scratch, self._settings.device_id, job.spec.model)
         if self.is_stopped:
             builder.kill()
-        evidence = builder.build(job)
+        evidence = builder.build(job, self._traffic.summary)
         if self.is_stopped:
             raise Cancelled
         return evidence
 
     def load(
-        self, path: Path, evidence: Evidence | None, scratch: Path | None, threads: int
+        self, path: Path, evidence: Evidence | None = None, scratch: Path | None = None
     ) -> tuple[Plan, EngineSet | None]:
         """Load a bundle's engines. With `evidence` they are new: warm them up, and check them."""
         plan = read_plan(path)
@@ -74,7 +76,7 @@ class EngineLoader:
             if evidence:  # with no graph, since a capture here would fail the caller's own waits
                 engines = stack.enter_context(open_engines(replace(settings, cuda_graphs=False)))
                 if feeds := [verified.feed for verified in evidence.feeds]:
-                    engines.warm_up(*feeds, concurrency=threads)
+                    engines.warm_up(*feeds, concurrency=max(len(self._traffic.callers), 1))
                 assert scratch is not None
                 self._check(engines, path, evidence, scratch)
             if not evidence or settings.cuda_graphs:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import onnxruntime as ort
 
-from partitioner.bundle.store import BundleStore, bundle_key
+from partitioner.bundle.store import BundleStore, bundle_key, code_digest
 from partitioner.engines.choice import choose
 from partitioner.engines.onnx_runtime import CPU, CUDA
 from partitioner.errors import DeviceError, FeedError, ModelError
@@ -208,7 +208,9 @@ class FromModel:
     def _recognise(self, model: Path | bytes, known: KnownModels) -> ModelIdentity | None:
         """Return the identity of a known model, if a stub now stands in for its session."""
         try:
-            identity = identify(model, quickly=True)
+            with ThreadPoolExecutor(1) as executor:
+                executor.submit(code_digest)  # which the store's keys will need
+                identity = identify(model, quickly=True)
         except ModelError:
             return None
         found = known.find(identity.digests.xxh128)
@@ -242,7 +244,14 @@ class FromModel:
         else:
             key = bundle_key(identity.digest, options, machine, ports, lender)
         spec = BuildSpec(
-            held, identity.digest, ports, options, learns_ranges, settings.spelling, lender
+            held,
+            identity.digest,
+            identity.size,
+            ports,
+            options,
+            learns_ranges,
+            settings.spelling,
+            lender,
         )
         beside = bundle_beside(model, identity.digest, settings)
         return _Prepared(spec, signature, journal, beside, key, key_without_gpu)

@@ -1,135 +1,80 @@
-"""One build, as it runs in the builder's process: ranges, the bundle, and its verification."""
+"""One job, as it runs in the builder's process: ranges, the bundle, and its verification."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import onnx
 
-from partitioner.accuracy.evidence import is_varied
-from partitioner.accuracy.reach import reach_of
 from partitioner.api import build_with
+from partitioner.building.imports import import_onnx_ir
 from partitioner.building.lean import make_lean, require_file
-from partitioner.building.pool import Findings
-from partitioner.bundle.format import Plan, all_blocks
-from partitioner.bundle.reader import Bundle, read_plan
-from partitioner.errors import FeedError, ModelError
-from partitioner.measure.block_checks import BlockChecker
-from partitioner.measure.block_runner import BlockRunner
-from partitioner.measure.references import Reference
-from partitioner.measure.verify import Verifier
+from partitioner.building.pool import Workers
+from partitioner.errors import ModelError
 from partitioner.model.identity import MODEL_CHANGED, identify, private_copy
-from partitioner.model.load import Source, load_structure
 from partitioner.model.watch import WatchedModel
 from partitioner.options import Options
-from partitioner.ort.builder import BuilderJob, Evidence, Job, RecheckJob, VerifiedFeed, VerifyJob
+from partitioner.ort.builder import (
+    BuilderJob,
+    BuildSpec,
+    Evidence,
+    Job,
+    VerifyJob,
+)
 from partitioner.ort.gpu_share import builds_on_the_gpu, within_free_memory
-from partitioner.ort.headroom import feasible, with_headroom
-from partitioner.ort.settings import session_keywords
-from partitioner.ort.switch_check import Unverified, mismatch_error
+from partitioner.ort.traffic import TrafficSummary
 from partitioner.shapes.range_errors import spelt_as
-from partitioner.system.dtypes import is_float
-from partitioner.tensors.signature import Feed
-from partitioner.tensors.synthesis import OPT, TooLarge, feed_of, synthesise
+from partitioner.system.collector import collector_paused
 
 
-def run_job(job: Job) -> Evidence | None:
+def run_job(job: Job, ask_for_calls: Callable[[], TrafficSummary]) -> Evidence | None:
     """Run a job, and return its evidence if it verified a bundle. Raise if engines are wrong."""
-    if isinstance(job, RecheckJob):
-        _recheck(job)
-        return None
-    spec, scratch = job.spec, job.scratch if isinstance(job, VerifyJob) else job.output.parent
-    copy = private_copy(spec.model, scratch / "model")
-    source = copy if isinstance(copy, bytes) else WatchedModel(copy)  # which is hashed only once
-    if (identity := identify(source)).digest != spec.digest:
-        raise ModelError(MODEL_CHANGED)
-    model = onnx.ModelProto.FromString(source) if isinstance(source, bytes) else source
+    if isinstance(job, BuilderJob):
+        with Workers(job.spec.options) as workers, spelt_as(job.spec.spelling, job.spec.options):
+            return _build_and_verify(job, workers, ask_for_calls)
+    from partitioner.ort.job_checks import recheck, verify_bundle
+
     if isinstance(job, VerifyJob):
-        return _verify(job.bundle, model, [], spec.options, {})
-    findings: Findings = {}
-    with spelt_as(spec.spelling, spec.options):
-        plan = _build(job, model, identity.size, findings)
-    evidence = _verify(job.output, model, job.summary.samples, spec.options, findings)
+        model = _private_model(job.spec, job.scratch)
+        return verify_bundle(job.bundle, model, [], job.spec.options, None)
+    recheck(job)
+    return None
+
+
+def _build_and_verify(
+    job: BuilderJob, workers: Workers, ask_for_calls: Callable[[], TrafficSummary]
+) -> Evidence | None:
+    """Get everything ready first, so that the session sees more calls meanwhile."""
+    spec, options = job.spec, job.spec.options
+    if shares_gpu := builds_on_the_gpu(options):
+        options = within_free_memory(options, spec.size)
+    else:
+        workers.expect(spec.size)
+    model = _private_model(spec, job.output.parent)
+    with collector_paused():  # these imports are slow, and the workers are starting beside them
+        import_onnx_ir()
+        from partitioner.ort.headroom import feasible, with_headroom
+        from partitioner.ort.job_checks import verify_bundle
+
+    seen, samples = ask_for_calls()
+    options = dataclasses.replace(options, samples=(*options.samples, *samples))
+    if spec.learns_ranges:
+        ranges = feasible(model, options, with_headroom(spec.ports, seen, job.earlier), seen)
+        options = dataclasses.replace(options, shapes=ranges)
+    options = Options.of(vars(options))
+    plan = build_with(model, job.output, options, shares_gpu=shares_gpu, workers=workers)
+    evidence = verify_bundle(job.output, model, samples, spec.options, workers)
     if spec.lender is not None:
         make_lean(job.output, plan, require_file(model), lambda _: str(spec.lender))
     return evidence
 
 
-def _build(job: BuilderJob, model: Source, model_bytes: int, findings: Findings) -> Plan:
-    spec, (seen, samples) = job.spec, job.summary
-    options = dataclasses.replace(spec.options, samples=(*spec.options.samples, *samples))
-    if spec.learns_ranges:
-        ranges = feasible(model, options, with_headroom(spec.ports, seen, job.earlier), seen)
-        options = dataclasses.replace(options, shapes=ranges)
-    if shares_gpu := builds_on_the_gpu(options):
-        options = within_free_memory(options, model_bytes)
-    return build_with(
-        model, job.output, Options.of(vars(options)), shares_gpu=shares_gpu, findings=findings
-    )
-
-
-def _verify(
-    bundle: Path, model: Source, samples: list[Feed], options: Options, findings: Findings
-) -> Evidence | None:
-    """Verify the bundle here, where an engine that crashes cannot kill the caller."""
-    if options.no_check or not read_plan(bundle).has_gpu_blocks:
-        return None
-    feeds: list[VerifiedFeed] = []
-    with Verifier(bundle, model, None, None, session_keywords(options), findings) as verifier:
-        plan, reach = verifier.plan, reach_of(load_structure(model))
-
-        def add(feed: Feed, original: Reference) -> None:
-            result = verifier.add(feed, f"feed {len(feeds)}", original)
-            feeds.append(VerifiedFeed(feed, result.actual, result.expected, original.by_default()))
-
-        for sample in samples:
-            add(sample, verifier.reference(sample))
-        if not any(is_varied(sample.values()) for sample in samples):
-            for feed in _generated_feeds(plan, samples):
-                with contextlib.suppress(FeedError):  # each block still gets generated inputs
-                    add(feed, verifier.reference(feed, generated=True))
-                    break
-        verifier.blocks.check_on_generated_inputs()
-        if difference := verifier.finish().difference:
-            raise mismatch_error(difference)
-        return Evidence(feeds, verifier.blocks.runs, verifier.tolerance(plan.settings.tf32), reach)
-
-
-def _generated_feeds(plan: Plan, samples: list[Feed]) -> Iterator[Feed]:
-    """Yield the first sample with its constant float inputs randomised, then a random feed."""
-    ranges = (plan.profiles or [plan.input_ranges])[0]
-    with contextlib.suppress(TooLarge):
-        for sample in samples[:1]:
-            shapes = {name: np.shape(sample[name]) for name in ranges if name in sample}
-            drawn = feed_of(plan.signature, shapes, [], {})
-            zeros = [
-                name
-                for name in shapes.keys() & drawn.keys()
-                if is_float(sample[name].dtype) and not is_varied([sample[name]])
-            ]
-            if zeros:
-                yield sample | {name: drawn[name] for name in zeros}
-        yield synthesise(plan.signature, ranges, [], OPT)
-
-
-def _recheck(job: RecheckJob) -> None:
-    """Check the session's results as `verify` would, using the engines' networks."""
-    bundle = Bundle(job.bundle)
-    blocks = {block.id: block for block in all_blocks(bundle.plan.blocks)}
-    with BlockRunner(bundle, session_keywords(job.spec.options)) as runner:
-        checker = BlockChecker(runner, None, on_gpu=True)
-        compared = set()
-        for run in job.runs:
-            expected = runner.run_fallback(block := blocks[run.block], run.inputs)
-            result, _ = checker.against_fallback(block, run.inputs, run.outputs, expected)
-            if not result.passed:
-                raise mismatch_error(f"block {block.id} {result.message}")
-            if result.checked == "gpu":
-                compared.add(block.id)
-    for block_id in job.unproven:
-        if block_id not in compared:
-            raise Unverified(block_id)
+def _private_model(spec: BuildSpec, scratch: Path) -> WatchedModel | onnx.ModelProto:
+    """Return a copy of the session's model, which nothing can change."""
+    copy = private_copy(spec.model, scratch / "model")
+    source = copy if isinstance(copy, bytes) else WatchedModel(copy)  # which is hashed only once
+    if identify(source).digest != spec.digest:
+        raise ModelError(MODEL_CHANGED)
+    return onnx.ModelProto.FromString(source) if isinstance(source, bytes) else source

@@ -52,7 +52,8 @@ class Segment:
             if isinstance(op, Upload):
                 op.stage()
             op.run(record)
-            op.queue_status(replayed=False)
+            if op.has_status:
+                op.queue_status(replayed=False)
             self._memory.synchronize()
             spans.append(Span(_span_kind(op, record), op.name, start, time.perf_counter()))
 

@@ -94,20 +94,17 @@ class StatusLog:
         if not self._flags:
             self._flags = self._buffer.view((_LOG_BYTES,), np.dtype(np.uint8)).data
 
-    def queue_copy(self, block: Block, address: int) -> None:
-        """Queue the copy of a flag, after the run that writes it."""
-        index, memory = self.add(block, failed=False), self._memory
-        memory.device.download(self._buffer.address + index, address, 1, memory.stream)
-
-    def add(self, block: Block, *, failed: bool) -> int:
-        """Log a flag that the host has, and return its index."""
-        if (index := len(self.entries)) == _LOG_BYTES:
-            self._memory.synchronize()
+    def add(self, block: Block, address: int, failed: bool = False) -> None:
+        """Log a flag. Its copy is queued from `address`, or with none the host has it already."""
+        memory, index = self._memory, len(self.entries)
+        if index == _LOG_BYTES:
+            memory.synchronize()
             self.finish()
             index = 0
         self._flags[index] = failed
         self.entries.append((block, self._listeners))
-        return index
+        if address:
+            memory.device.download(self._buffer.address + index, address, 1, memory.stream)
 
     def check(self) -> None:
         """Raise `GuardFailed` if a flag of the running call is set."""

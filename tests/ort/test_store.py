@@ -42,7 +42,9 @@ def test_a_model_that_is_replaced_and_put_back_does_not_poison_it(gpu, tmp_path,
     monkeypatch.setattr(job, "build_with", build_the_other)
     monkeypatch.setattr(engine_loader.BuilderProcess, "__init__", lambda *_: None)
     monkeypatch.setattr(engine_loader.BuilderProcess, "kill", lambda _: None)
-    monkeypatch.setattr(engine_loader.BuilderProcess, "build", lambda _, order: job.run_job(order))
+    monkeypatch.setattr(
+        engine_loader.BuilderProcess, "build", lambda _, *order: job.run_job(*order)
+    )
     session = opened(path, tmp_path / "cache", options={"no_check": True})
     session.run(None, FEED)
     assert session.wait_for_build()
