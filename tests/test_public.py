@@ -35,7 +35,7 @@ BUILDER += """ --target --workspace --mem-pool-size --memPoolSize --sparsity --o
     --hardware-compatibility --hardware-compatibility-level --hardwareCompatibilityLevel"""
 PLANNER = f"""{BUILDER} --shape --shapes --dim --min-shapes --minShapes --opt-shapes --optShapes --max-shapes
     --maxShapes --sample --strategy --min-block-size --exclude-op --exclude-node --exclude-tensor --cut-at
-    --input-only-op --fed-initializer --precision --float32-node --dequantize --narrow-float64 --tf32 --no-tf32 --kernels --device-profile --time-plans --custom-op-library --json --max-cpu-nodes"""
+    --input-only-op --fed-initializer --precision --float32-node --dequantize --narrow-float64 --tf32 --no-tf32 --kernels --device-profile --time-plans --lean --custom-op-library --json --max-cpu-nodes"""
 SESSION = "--input --device --device-id --custom-op-library --plugin-library"
 FLAGS = {
     "plan": PLANNER,
@@ -53,9 +53,9 @@ FLAGS = {
     "cache": "",
 }
 FIELDS = {
-    "": "source engine_notes format producer blocks fallbacks summary signature input_ranges profiles tensors origins lower_bound_path settings toolchain advice notes metadata defaults original weight_names",
+    "": "source source_xxh128 borrowed engine_notes format producer blocks fallbacks summary signature input_ranges profiles tensors origins lower_bound_path settings toolchain advice notes metadata defaults original weight_names",
     "blocks": """id device nodes inputs outputs engine model ranges value_ranges profiles range_basis output_shapes shape_inputs capturable ops
-        copied_nodes float32_nodes flops kernel condition branches loop checked check_note equal_axes engine_bytes weight_bytes
+        copied_nodes float32_nodes flops kernel condition branches loop checked check_note equal_axes engine_bytes engine_xxh128 weight_bytes
         guarded_model guarded_nodes full_precision""",
     "fallbacks": "node op reason detail",
     "summary": "engines engine_lower_bound gpu_flop_share transfer_bytes cache_hits transfers boundary_bytes predicted_latency_us predicted_cpu_latency_us predicted_gains_us offloaded_time_share cpu_measured engine_bytes model_bytes weight_bytes original_bytes repeated_bytes",

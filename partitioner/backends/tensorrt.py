@@ -16,6 +16,7 @@ from partitioner.kernels.memory import Buffer
 from partitioner.runtime.contexts import Contexts
 from partitioner.runtime.profiles import Profiles
 from partitioner.runtime.record import Record
+from partitioner.runtime.slots import Slot
 from partitioner.runtime.timeline import Timeline
 
 # Bytes to preallocate at most. Ranges can be generous, so past these a buffer grows on demand.

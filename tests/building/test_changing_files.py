@@ -1,6 +1,7 @@
 """A model whose files change while it is built."""
 
 import contextlib
+from pathlib import Path
 
 import onnx
 import pytest
@@ -9,7 +10,7 @@ import partitioner
 from partitioner.building import pipeline
 from tests.support.bundles import FEED, NEW, OLD, OPTIONS, answer
 from tests.support.changes import WAYS, save_two_versions
-from tests.support.models import DATA_SHEETS, assert_same, reference
+from tests.support.models import DATA_SHEETS, assert_same, model, noise, reference
 
 
 def build(path, folder):
@@ -44,3 +45,15 @@ def test_weights_that_change_fail_the_build(tmp_path, monkeypatch):
     with pytest.raises(partitioner.ModelError, match=r"w\.bin changed during the build"):
         build(path, tmp_path)
     assert not (tmp_path / "b").exists()
+
+
+@pytest.mark.parametrize("change", [lambda path: path.write_bytes(b"short"), Path.unlink])
+def test_a_large_file_that_changes_before_its_weights_are_read_fails_the_build(
+    tmp_path, monkeypatch, change
+):
+    proto = model("(float[1, 600] x) => (y) { y = MatMul(x, w) }", w=noise(600, 512))
+    onnx.save(proto, path := tmp_path / "m.onnx")
+    analyse = pipeline.analyse
+    monkeypatch.setattr(pipeline, "analyse", lambda *given: (change(path), analyse(*given))[1])
+    with pytest.raises(partitioner.ModelError, match=r"m\.onnx changed during the build"):
+        partitioner.build(path, tmp_path / "b", device_profile=DATA_SHEETS)

@@ -2,14 +2,16 @@
 
 import subprocess
 import sys
+import threading
 
 import onnx
 import pytest
 
 from partitioner.building import build_engines
 from partitioner.engines import pool
+from partitioner.engines.worker import Check
 from partitioner.graph.weights import WeightStore
-from tests.support.models import check, model, noise, reasons
+from tests.support.models import check, f32, i64, model, noise, reasons
 
 TEXT = "(float[512, 512] x) => (y) { a = MatMul(x, w) b = Relu(a) c = MatMul(b, w) y = LAST }"
 
@@ -80,3 +82,45 @@ def test_each_weight_is_stored_once_and_the_engine_gets_the_first_worker(build, 
     assert len(list(bundle.glob("models/weights/*"))) == 2
     assert [worker for worker, job, _ in jobs if getattr(job, "target", None)] == [jobs[0][0]]
     check(bundle, proto, {"x": noise(512, 512)})
+
+
+@pytest.mark.parametrize("excluded", [(), "Neg"])
+def test_a_network_is_checked_once_and_while_its_engine_is_built(build, monkeypatch, excluded):
+    checks, checked, exchange = [], threading.Event(), pool._Worker.exchange
+
+    def hold_the_build(worker, job, limits):
+        if getattr(job, "target", None):
+            assert checked.wait(60)
+        answer = exchange(worker, job, limits)
+        if isinstance(job, Check):
+            checks.append(job)
+            checked.set()
+        return answer
+
+    monkeypatch.setattr(pool._Worker, "exchange", hold_the_build)
+    monkeypatch.setattr(build_engines, "_MANY_NODES", 1)
+    options = {"no_cache": True, "jobs": 2, "no_check": False, "exclude_op": excluded}
+    plan = build(heavy("Neg(c)" if excluded else "Tanh(c)"), **options)[1]
+    assert (len(checks), plan.blocks[0].checked) == (1, "network")
+
+
+def test_a_resize_of_a_size_from_data_is_lowered_before_it_can_fail_a_build(build):
+    def ops(count):
+        proto = model(
+            f"""(float[3] x) => (y) {{
+                total = ReduceSum<keepdims = 0>(x)  count = Cast<to = 7>(total)
+                steps = Range(zero, {count}, one)  floats = Cast<to = 1>(steps)
+                moved = Add(floats, total)  row = Unsqueeze(moved, axes)
+                y = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(row, , scales)
+            }}""",
+            zero=i64(0),
+            one=i64(1),
+            six=i64(6),
+            axes=i64([0, 1]),
+            scales=f32([1, 1, 2]),
+        )
+        bundle, plan = build(proto, samples=[feed := {"x": f32([1, 2, 3])}])
+        check(bundle, proto, feed)
+        return [op for block in plan.blocks if block.engine for op in block.ops]
+
+    assert "Resize" not in ops("count") and "Resize" in ops("six")

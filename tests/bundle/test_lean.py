@@ -1,0 +1,108 @@
+"""Bundles that leave their weights in the source model."""
+
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+
+import partitioner
+from partitioner import BundleError, InferenceSession, OptionError, PartitionerWarning
+from partitioner.bundle.reader import Bundle
+from partitioner.cli.main import run
+from partitioner.measure.verify import verify
+from tests.support.models import DATA_SHEETS, assert_same, model, noise, reference
+
+WEIGHTS = {name: noise(160, 160, seed=seed) / 12 for seed, name in enumerate("uvw")}
+MODEL = model(
+    """(float[N, 160] x, bool c) => (float[N, 160] y) {
+        a = MatMul(x, u)  b = Neg(a)  doubled = Add(v, v)  d = MatMul(b, doubled)
+        y = If(c) <
+            then_branch = t () => (float[N, 160] p) { p = MatMul(d, w) },
+            else_branch = e () => (float[N, 160] q) { q = Tanh(d) }
+        >
+    }""",
+    **WEIGHTS,
+)
+# The weight that only a branch reads lies inside that branch.
+MODEL.graph.node[-1].attribute[0].g.initializer.append(MODEL.graph.initializer.pop())
+FEED = {"x": noise(2, 160), "c": np.array(True)}
+WIDE = FEED | {"x": noise(9, 160)}
+
+
+def lean(folder, *, is_external=False, **options):
+    folder.mkdir(exist_ok=True)
+    copy = onnx.ModelProto.FromString(MODEL.SerializeToString())
+    onnx.save(copy, folder / "m.onnx", save_as_external_data=is_external, location="m.bin")
+    options = {"strategy": "fewest", "device_profile": DATA_SHEETS, "exclude_op": "Neg"} | options
+    partitioner.build(folder / "m.onnx", folder / "b", lean=True, dims={"N": "1:2:4"}, **options)
+    return folder / "b"
+
+
+def answer(bundle):
+    with InferenceSession(bundle, "cpu") as session:
+        return session.run(None, FEED)
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_it_holds_only_the_weights_that_the_model_lacks_and_moves_with_it(
+    tmp_path, gpu, is_external
+):
+    for _ in range(2):  # the second comes whole from the cache
+        lean(tmp_path / "first", is_external=is_external, cache_dir=tmp_path / "cache")
+    bundle = (tmp_path / "first").rename(tmp_path / "moved") / "b"
+    plan = Bundle(bundle).plan
+    (held,) = bundle.glob("models/weights/*")
+    assert held.read_bytes() == (2 * WEIGHTS["v"]).tobytes()
+    assert plan.summary.weight_bytes == held.stat().st_size
+    files = [weight.file for weight in plan.borrowed.values()]
+    assert files == ["../m.bin" if is_external else "../m.onnx"] * 2
+    assert_same(answer(bundle), reference(MODEL, FEED))
+    gpu.tensorrt.learn(bundle)
+    with (
+        InferenceSession(bundle, "cuda") as session,
+        pytest.warns(PartitionerWarning, match="outside"),
+    ):
+        assert_same(session.run(None, WIDE), reference(MODEL, WIDE))
+
+
+def test_every_tool_takes_one(tmp_path, capsys):
+    bundle = lean(tmp_path, exclude_op=())
+    assert verify(bundle, tmp_path / "m.onnx", FEED, device="cpu").passed
+    assert len(partitioner.rebuild(bundle).borrowed) == 2
+    assert run(["inspect", str(bundle)]) == 0
+    assert "200.0 KiB of weights stay in ../m.onnx" in capsys.readouterr().out
+    assert run(["export", str(bundle), "--format=triton", "--name=m", f"-o{tmp_path}/served"]) == 0
+    (tmp_path / "m.onnx").unlink()
+    assert_same(answer(tmp_path / "served/m/1/bundle"), reference(MODEL, FEED))
+
+
+def test_a_source_that_is_gone_or_has_changed_is_an_error(tmp_path):
+    bundle, source = lean(tmp_path), tmp_path / "m.onnx"
+    data = source.read_bytes()
+    source.write_bytes(data.replace(WEIGHTS["u"].tobytes()[:8], bytes(8)))
+    for use in (answer, Bundle):
+        with pytest.raises(BundleError, match=r"weights from .*m\.onnx, which has changed; put"):
+            use(bundle)
+    source.write_bytes(data[:1000])
+    with pytest.raises(BundleError, match="which has changed"):
+        Bundle(bundle, check_weights=False)
+    source.unlink()
+    with pytest.raises(BundleError, match="which is missing"):
+        Bundle(bundle, check_weights=False)
+
+
+def test_a_model_in_a_hubs_cache_is_named_by_its_links(tmp_path):
+    lean(tmp_path / "blobs", is_external=True)
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for name in ("m.onnx", "m.bin"):
+        (snapshot / name).symlink_to(tmp_path / "blobs" / name)
+    partitioner.build(snapshot / "m.onnx", snapshot / "b", lean=True, dims={"N": "1:2:4"})
+    copy = shutil.copytree(snapshot, tmp_path / "elsewhere/copy")
+    shutil.rmtree(tmp_path / "blobs")
+    assert_same(answer(copy / "b"), reference(MODEL, FEED))
+
+
+def test_a_model_in_memory_cannot_lend_its_weights(tmp_path):
+    with pytest.raises(OptionError, match="refers to the model's file"):
+        partitioner.build(MODEL, tmp_path / "b", lean=True)
