@@ -35,9 +35,10 @@ def measure(*arguments):
     for turn in itertools.count():
         if process.poll() is not None:
             break
-        if turn % 20 == 0:  # looking for children takes time from the build
+        if turn % 10 == 0:
             with contextlib.suppress(psutil.Error):
-                family = process, *process.children()
+                if turn % 100 == 0:  # looking for children takes time from the build
+                    family = process, *process.children()
                 resident = max(resident, sum(member.memory_info().rss for member in family))
                 private = max(private, sum(map(private_bytes, family)))
         time.sleep(0.005)

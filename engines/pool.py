@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 import os
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Iterator
 from functools import cached_property
@@ -19,6 +17,7 @@ import msgspec
 import psutil
 
 from partitioner.engines.driver_faults import mentions_cuda
+from partitioner.engines.processes import START, worker_process
 from partitioner.engines.watchdog import Limits, Watchdog
 from partitioner.engines.worker import (
     REFUSALS,
@@ -34,9 +33,6 @@ from partitioner.engines.worker import (
     send,
 )
 from partitioner.errors import DeviceError, InternalError
-from partitioner.system.launch import NO_BLAS_SPINNING, environment_for_workers
-
-START = "from partitioner.engines.worker import serve; serve()"
 
 _START_SECONDS = 300
 _PARSE_SECONDS = 120
@@ -151,14 +147,7 @@ class WorkerPool:
 
 class _Worker:
     def __init__(self, setup: Setup) -> None:
-        self.process = subprocess.Popen(
-            python_command(START),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=_environment(),
-            start_new_session=True,  # Ctrl-C is for the parent to handle
-        )
+        self.process = worker_process(START)
         assert self.process.stdin is not None and self.process.stdout is not None
         self._requests, self._answers = self.process.stdin, self.process.stdout
         self._greeting: Answer | None = None
@@ -207,21 +196,6 @@ class _Worker:
         for stream in (self._requests, self._answers):
             with contextlib.suppress(OSError):
                 stream.close()
-
-
-def python_command(code: str) -> list[str]:
-    """Return a command that runs the code in a new Python with this one's `sys.path`."""
-    paths = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
-    prelude = "import json, sys; sys.path[:] = json.loads(sys.argv[1])"
-    return [sys.executable, "-P", "-c", f"{prelude}; {code}", paths]
-
-
-def _environment() -> dict[str, str]:
-    """Return an environment with huge pages, as page faults can take half of a large build."""
-    tunables = os.environ.get("GLIBC_TUNABLES", "")
-    if "glibc.malloc.hugetlb" not in tunables:
-        tunables = f"{tunables}:glibc.malloc.hugetlb=1".lstrip(":")
-    return {**NO_BLAS_SPINNING, **environment_for_workers(), "GLIBC_TUNABLES": tunables}
 
 
 def _available_memory() -> int:

@@ -37,7 +37,8 @@ class Watchdog:
     def arm(self, subject: str, limits: Limits) -> None:
         with self._lock:
             self._subject, self._limits = subject, limits
-            self._started, self._rss_before = time.monotonic(), self._rss()
+            self._started = time.monotonic()
+            self._rss_before = self._rss() if limits.memory < math.inf else 0
 
     def disarm(self) -> Answer | None:
         """Lift the limits. If the process was killed, return the answer that says why."""
@@ -53,7 +54,7 @@ class Watchdog:
                 if time.monotonic() - self._started > seconds:
                     message = f"{self._subject} did not finish in {seconds:g} s"
                     self._breach = Answer(problem=message, out_of_time=True)
-                elif self._rss() - self._rss_before > memory:
+                elif memory < math.inf and self._rss() - self._rss_before > memory:
                     message = f"{self._subject} needed more than {memory / 2**30:.1f} GiB of memory"
                     self._breach = Answer(problem=message)
                 if self._breach is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import pickle
@@ -159,9 +160,11 @@ def _serve(usual_stack: int) -> None:
     os.dup2(2, 1)  # the parser prints past its logger
     jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
     setup = receive(sys.stdin.buffer, Setup)
+    if setup is None:  # the command has ended before it needed this worker
+        os._exit(0)
     threading.Thread(target=_listen, args=(jobs, answers), daemon=True).start()
     try:
-        builder, greeting = _start(setup or Setup("auto"))
+        builder, greeting = _start(setup)
     except PartitionerError as error:
         send(answers, Answer(problem=str(error), refusal=type(error).__name__))
         os._exit(1)
@@ -169,9 +172,11 @@ def _serve(usual_stack: int) -> None:
         send(answers, Answer(fault=traceback.format_exc()))
         os._exit(1)
     send(answers, greeting)
-    if setup and setup.is_first:
+    if setup.is_first:
         with contextlib.suppress(Exception):  # the job that needs it will report that
             importlib.import_module("partitioner.engines.check")
+    gc.freeze()
+    gc.enable()
     while True:
         job = jobs.get()
         try:

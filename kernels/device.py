@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +17,7 @@ import numpy as np
 
 from partitioner.errors import DeviceError, OptionError
 
+NO_DRIVER = "no NVIDIA driver is installed"
 BACKENDS = {
     "cuda-bindings": "partitioner.kernels.on_bindings",
     "pycuda": "partitioner.kernels.on_pycuda",
@@ -195,7 +198,17 @@ def ignore_other_captures() -> None:
 def _backend(name: str) -> ModuleType:
     if name not in BACKENDS:
         raise OptionError(f"backend is {name!r}; choose from {', '.join(BACKENDS)}")
+    if name == "cuda-bindings" and BACKENDS[name] not in sys.modules:
+        _require_driver()
     try:
         return importlib.import_module(BACKENDS[name])
     except ImportError as error:
         raise DeviceError(f"{name} cannot be imported ({error})") from error
+
+
+def _require_driver() -> None:
+    """Fail before the bindings' slow import, since many builds run on machines with no GPU."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as error:
+        raise DeviceError(NO_DRIVER) from error

@@ -12,7 +12,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from partitioner.errors import DeviceError
-from partitioner.kernels.device import PER_THREAD_STREAM, GpuInfo, device_error
+from partitioner.kernels.device import NO_DRIVER, PER_THREAD_STREAM, GpuInfo, device_error
 
 _NON_BLOCKING = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
 _ARGUMENT_FORMATS: dict[type, str] = {
@@ -45,7 +45,7 @@ def describe(index: int) -> GpuInfo:
     try:
         status = driver.cuInit(0)[0]
     except Exception as error:  # the kind depends on the version of cuda-bindings
-        raise DeviceError("no NVIDIA driver is installed") from error
+        raise DeviceError(NO_DRIVER) from error
     if status:
         raise device_error(f"no GPU is usable ({status.name})")
     count = _checked(driver.cuDeviceGetCount(), "to count the GPUs")

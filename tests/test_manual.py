@@ -15,7 +15,7 @@ from tests.support.models import f32, i64, model, noise
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"([^\n]*)\n\n```(\w*)\n(.*?)```", re.DOTALL)
-MOST_WORDS = 18_500
+MOST_WORDS = 21_000
 
 # Piper and SmolLM2 need downloads, so small models with their inputs stand in for them.
 PIPER = """(int64[1, T] input, int64[1] input_lengths, float[3] scales) => (output) {

@@ -70,6 +70,7 @@ class BuildJob:
     store: WeightStore
     dry: bool  # a dry run builds no engine
     edge_weight: float  # scales the prices of copies and launches, for `--time-plans`
+    profile: DeviceProfile | None  # None if the CPU may be measured
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,8 @@ def new_job(
     edge_weight: float = 1,
 ) -> BuildJob:
     reader, store = ModelReader(source), WeightStore(pool.models)
-    return BuildJob(source, options, pool, warner, reader, store, dry, edge_weight)
+    profile = given_profile(options, pool)
+    return BuildJob(source, options, pool, warner, reader, store, dry, edge_weight, profile)
 
 
 def plan_with_advice(job: BuildJob) -> Planned:
@@ -122,6 +124,8 @@ def plan_with_advice(job: BuildJob) -> Planned:
 
     def replan(options: Options) -> Planned:
         quiet_job = replace(job, options=options, warner=Warner(silent=True), dry=True)
+        if not planned.costs.times.measured:  # estimates are compared only with estimates
+            quiet_job = replace(quiet_job, profile=planned.costs.profile)
         return run_stages(quiet_job, fold=planned.folded)
 
     has_choice = not planned.support.facts.model.plugins
@@ -138,7 +142,7 @@ def plan_with_advice(job: BuildJob) -> Planned:
 
 def run_stages(job: BuildJob, *, fold: bool = True) -> Planned:
     """Analyse the model, place its nodes and build its engines, repairing each failure."""
-    attempt, profile = Attempt(fold), given_profile(job.options, job.pool)
+    attempt = Attempt(fold)
     while True:
         try:
             if attempt.overrides is None:
@@ -149,7 +153,7 @@ def run_stages(job: BuildJob, *, fold: bool = True) -> Planned:
                     facts = loaded[0].each_profile
                     attempt = replace(attempt, alternative_lowerings=lowerings, earlier_facts=facts)
                     continue
-                analysis = _analyse(job, loaded, profile)
+                analysis = _analyse(job, loaded)
             layout = _place(job, analysis, attempt.overrides)
             model = analysis.support.facts.model
             if failed := nodes_to_lower_again(model, layout) - attempt.alternative_lowerings:
@@ -193,9 +197,9 @@ def _keeps_stretches(layout: Layout, model: Model) -> bool:
     return not model.stretches.keys() - {node for group in layout.ids for node in group.nodes}
 
 
-def _analyse(job: BuildJob, loaded: Loaded, profile: DeviceProfile | None) -> Analysis:
+def _analyse(job: BuildJob, loaded: Loaded) -> Analysis:
     """Find each node's support and cost. If the model suits one engine, build that at once."""
-    pool, warner = job.pool, job.warner
+    pool, warner, profile = job.pool, job.warner, job.profile
     facts, options, calibration = loaded
     facts = with_equal_axes(facts)
 

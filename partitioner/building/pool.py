@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -24,6 +23,7 @@ from partitioner.engines.driver_faults import AT_FAULT, mentions_cuda, trivial_r
 from partitioner.engines.flavour import Toolchain
 from partitioner.engines.network.graph import Array, Rounding
 from partitioner.engines.pool import WorkerPool
+from partitioner.engines.processes import LARGE_MODEL, usable_cores
 from partitioner.engines.request import Divergence, NetworkCheck, PackedArray, Reply, Request
 from partitioner.engines.targets import BuildTarget
 from partitioner.engines.watchdog import Limits
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
     from partitioner.planning.device_profile import NodeTime
 
 _WEIGHT_NAME = re.compile(rf"{WEIGHTS}/[0-9a-f]{{64}}".encode())
-_LARGE_MODEL = 4 << 20
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -67,14 +66,13 @@ class Workers(WorkerPool):
     """
 
     def __init__(self, options: Options) -> None:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         setup = Setup.of(options, libraries(options.plugin_libraries))
-        super().__init__(setup, options.jobs or min(cores, 8), options.build_timeout)
+        super().__init__(setup, options.jobs or min(usable_cores(), 8), options.build_timeout)
         self.findings: dict[str, NetworkCheck] = {}  # by the request and the inputs
 
     def expect(self, model_bytes: int) -> None:
         """Start a second worker now, if the build of so large a model will repay that."""
-        if model_bytes >= _LARGE_MODEL and self.started == 1:
+        if model_bytes >= LARGE_MODEL and self.started == 1:
             self.start_another()
 
 

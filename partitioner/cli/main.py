@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import logging
 import os
@@ -17,6 +18,7 @@ import partitioner
 from partitioner.cli import building, launching, running, tools
 from partitioner.cli.signals import INTERRUPTED, stop_on_signals
 from partitioner.cli.streams import OutputFailure, guard_streams
+from partitioner.engines.processes import start_workers_ahead
 from partitioner.errors import (
     InternalError,
     PartitionerError,
@@ -117,9 +119,13 @@ def _is_from_broken_onnx_runtime(error: BaseException | None) -> bool:
 
 
 def main() -> NoReturn:
-    if "exec" not in sys.argv:  # whose program keeps its own environment
+    if sys.argv[1:2] in (["build"], ["plan"]):
+        gc.disable()  # they pause it anyway, and it slows their imports
         os.environ.update(NO_BLAS_SPINNING | dict(os.environ))
     guard_streams()
+    if sys.argv[1:2] == ["build"] and (models := [a for a in sys.argv if a.endswith(".onnx")]):
+        with contextlib.suppress(OSError):  # the build will meet that again, and report it
+            start_workers_ahead(models[0])
     stop_on_signals()
     status = run()
     gc.freeze()  # or Python walks every object of every library on its way out

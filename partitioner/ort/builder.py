@@ -25,7 +25,7 @@ import psutil
 from partitioner.accuracy.compare import Tolerance
 from partitioner.accuracy.reach import Reach
 from partitioner.bundle.modes import OTHERS
-from partitioner.engines.pool import python_command
+from partitioner.engines.processes import python_command
 from partitioner.errors import PartitionerError
 from partitioner.measure.one_block import BlockRun
 from partitioner.model.identity import ModelFiles

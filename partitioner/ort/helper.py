@@ -12,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from partitioner.engines.pool import python_command
+from partitioner.engines.processes import python_command
 from partitioner.errors import DeviceError, InternalError, PartitionerError, internal
 from partitioner.system.launch import environment_for_workers
 
