@@ -32,8 +32,9 @@ PACKAGE = Path(partitioner.__path__[0])
 OTHERS = (
     "engines/runner engines/context engines/provider kernels/memory kernels/pool kernels/arrays"
 )
-FILES = [*sorted(PACKAGE.glob("runtime/**/*.py")), *(PACKAGE / f"{n}.py" for n in OTHERS.split())]
-TESTS = ["tests/runtime", "tests/gpu"]
+FILES = [*sorted(PACKAGE.glob("runtime/*.py")), *sorted(PACKAGE.glob("backends/*.py"))]
+FILES += [PACKAGE / f"{name}.py" for name in OTHERS.split()]
+TESTS = ["tests/runtime", "tests/gpu", "tests/guards/test_calls.py"]
 WAIT = re.compile(
     r"\s*[\w.]*\b(synchronize|_?wait(_for)?|settle|follow\w*|come_to_rest|__dlpack__)\("
 )

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from partitioner.model.load import Source
 
 _CHUNK = 1 << 20
+_MOST_PADDING = 1 << 20  # bytes; a tied table gets up to seven rows of zeros
 
 
 def require_file(model: Source) -> PathLike:
@@ -39,11 +40,14 @@ def make_lean(folder: Path, plan: Plan, model: PathLike, address: Callable[[Path
     """Seal a bundle again, without those weights. `address` gives the plan's path for a file."""
     names = {name for path in plan.models for name in weights_of(folder / path)}
     by_digest = {Path(name).name: name for name in names}
-    lengths = {(folder / name).stat().st_size for name in names}
+    sizes = {(folder / name).stat().st_size for name in names}
     borrowed = {}
     for source, path, place in _weights_in(model):
-        if place.length in lengths and (name := by_digest.get(_sha256(source, place))):
-            borrowed[name] = BorrowedWeight(_as_text(address(path)), *place)
+        most = min(place.length, _MOST_PADDING)
+        paddings = [size - place.length for size in sizes if 0 <= size - place.length <= most]
+        for padding, digest in _padded_digests(source, place, paddings):
+            if name := by_digest.get(digest):
+                borrowed[name] = BorrowedWeight(_as_text(address(path)), *place, padding)
     plan.borrowed = dict(sorted(borrowed.items()))
     seal(folder, plan, {n: digest for n, digest in read_checksums(folder).items() if n != PLAN})
 
@@ -70,13 +74,20 @@ def _weights_in(model: PathLike) -> Iterator[tuple[PathLike, Path, ByteRange]]:
             )
 
 
-def _sha256(source: PathLike, place: ByteRange) -> str:
+def _padded_digests(
+    source: PathLike, place: ByteRange, paddings: list[int]
+) -> Iterator[tuple[int, str]]:
+    """Yield each padding, with the SHA-256 of the bytes at `place` followed by so many zeros."""
+    if not paddings:
+        return
     digest = hashlib.sha256()
     with opened(source) as file:
         file.seek(place.offset)
         for start in range(0, place.length, _CHUNK):
             digest.update(file.read(min(_CHUNK, place.length - start)))
-    return digest.hexdigest()
+    for padding in paddings:
+        (padded := digest.copy()).update(bytes(padding))
+        yield padding, padded.hexdigest()
 
 
 def _as_text(path: str) -> str:

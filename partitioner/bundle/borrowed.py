@@ -19,7 +19,8 @@ def require_lender(bundle: Path, weight: BorrowedWeight) -> None:
     try:
         if not path.is_file():
             raise _error(bundle, weight, "is missing")
-        if not 0 <= weight.offset <= weight.offset + weight.length <= path.stat().st_size:
+        is_inside = 0 <= weight.offset <= path.stat().st_size - weight.length
+        if not (is_inside and 0 <= weight.padding <= weight.length):
             raise _error(bundle, weight, "has changed")
     except OSError as error:
         raise _error(bundle, weight, f"cannot be read ({error.strerror})") from error
@@ -29,7 +30,9 @@ def read_borrowed(bundle: Path, name: str, weight: BorrowedWeight) -> NDArray[np
     """Return the weight's bytes, once they are seen to have the checksum that it is named for."""
     require_lender(bundle, weight)
     try:
-        data = np.fromfile(bundle / weight.file, np.uint8, weight.length, offset=weight.offset)
+        with (bundle / weight.file).open("rb") as file:
+            file.seek(weight.offset)
+            file.readinto((data := np.zeros(weight.size, np.uint8))[: weight.length].data)
     except OSError as error:
         raise _error(bundle, weight, f"cannot be read ({error.strerror})") from error
     if hashlib.sha256(data.data).hexdigest() != Path(name).name:

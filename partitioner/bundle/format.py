@@ -119,6 +119,11 @@ class BorrowedWeight(msgspec.Struct, frozen=True):
     file: str  # of the source model; a relative path starts from the bundle
     offset: int
     length: int
+    padding: int = 0  # zero bytes that follow, as at the end of a tied table
+
+    @property
+    def size(self) -> int:
+        return self.length + self.padding
 
 
 class Summary(msgspec.Struct, kw_only=True):

@@ -16,7 +16,7 @@ def record_file_sizes(plan: Plan, folder: Path, weights: Mapping[str, Collection
     stored = {name for files in weights.values() for name in files}
     stored -= plan.borrowed.keys()
     sizes = {name: (folder / name).stat().st_size for name in (*engines, *weights, *stored)}
-    sizes |= {name: weight.length for name, weight in plan.borrowed.items()}
+    sizes |= {name: weight.size for name, weight in plan.borrowed.items()}
 
     def total(names: Iterable[str]) -> int:
         return sum(sizes[name] for name in set(names))

@@ -11,7 +11,7 @@ from partitioner import BundleError, InferenceSession, OptionError, PartitionerW
 from partitioner.bundle.reader import Bundle
 from partitioner.cli.main import run
 from partitioner.measure.verify import verify
-from tests.support.models import DATA_SHEETS, assert_same, model, noise, reference
+from tests.support.models import DATA_SHEETS, assert_same, check, model, noise, reference
 
 WEIGHTS = {name: noise(160, 160, seed=seed) / 12 for seed, name in enumerate("uvw")}
 MODEL = model(
@@ -106,3 +106,17 @@ def test_a_model_in_a_hubs_cache_is_named_by_its_links(tmp_path):
 def test_a_model_in_memory_cannot_lend_its_weights(tmp_path):
     with pytest.raises(OptionError, match="refers to the model's file"):
         partitioner.build(MODEL, tmp_path / "b", lean=True)
+
+
+def test_a_tied_table_is_borrowed_though_the_build_pads_it(tmp_path):
+    proto = model(
+        """(int64[3] ids) => (y) {
+            rows = Gather(table, ids)  flipped = Transpose(table)  y = MatMul(rows, flipped)
+        }""",
+        table=noise(4099, 64),
+    )
+    onnx.save(proto, path := tmp_path / "m.onnx")
+    plan = partitioner.build(path, tmp_path / "b", lean=True, strategy="fewest")
+    assert [weight.padding for weight in plan.borrowed.values()] == [5 * 64 * 4]
+    assert plan.summary.weight_bytes == 0
+    check(tmp_path / "b", proto, {"ids": np.array([0, 4098, 7])})
