@@ -64,7 +64,6 @@ class Context:
         A shape is None where data decides it; TensorRT grows that buffer as it runs. The values of
         inputs on the host must be in place, since shapes are computed from them.
         """
-        self._engine.note_shapes(shapes)
         out_shapes, scratch_bytes = self._set_inputs(shapes, [buffer.address for buffer in inputs])
         for buffer, shape, item_size in zip(outputs, out_shapes, item_sizes, strict=True):
             buffer.reserve(buffer.size if shape is None else math.prod(shape) * item_size)

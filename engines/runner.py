@@ -38,9 +38,7 @@ _REFUSAL = re.compile(
 )
 
 
-# TensorRT-RTX adds kernels to an engine's runtime cache for each new shape, and never drops any.
-MOST_CACHE_BYTES = 256 << 20
-_SHAPES_PER_LOOK, _MOST_SHAPES = 1 << 10, 1 << 16  # measuring the cache means serialising it
+_MOST_SHAPES = 4096  # for each of which TensorRT-RTX compiles kernels, and never drops them
 
 
 class Mode(Enum):
@@ -48,6 +46,7 @@ class Mode(Enum):
 
     LAZY = auto()  # it runs general kernels, and swaps in better ones from the background
     OWN_GRAPHS = auto()  # the same, and then it captures and replays a CUDA graph of its own
+    GENERAL = auto()  # it keeps to the general kernels
     EAGER = auto()  # it waits for the better kernels, as a CUDA graph of ours needs
 
 
@@ -153,7 +152,7 @@ class Engine:
         self.contexts: set[Context] = set()  # the open ones
         self._configs: dict[Mode, Any] = {}
         self._cache: Any = None
-        self._shapes_seen: set[int] = set()  # their hashes
+        self._specialised: set[tuple[Shape, ...]] = set()
         self._engine = deserialize()
         if self._engine is None:
             raise loader.failure("load an engine", REBUILD)
@@ -191,25 +190,15 @@ class Engine:
         self.max_scratch_bytes: int = self._engine.device_memory_size_v2
 
     def runtime_cache(self) -> bytes:
-        """Return the compiled kernels. Once they are too many, empty the cache first."""
-
-        def serialise() -> Any:
-            if (blob := self._cache.serialize()) is not None and blob.nbytes > MOST_CACHE_BYTES:
-                self._cache.reset()
-                return self._cache.serialize()
-            return blob
-
-        blob = None if self._cache is None else self._lock.run(serialise)
+        """Return the compiled kernels."""
+        blob = self._lock.run(lambda: None if self._cache is None else self._cache.serialize())
         return b"" if blob is None else bytes(blob)
 
-    def note_shapes(self, shapes: Sequence[Shape]) -> None:
-        """Count the shapes that contexts are bound to, and now and then bound the runtime cache."""
-        if self._cache is not None and (key := hash(tuple(shapes))) not in self._shapes_seen:
-            if len(self._shapes_seen) >= _MOST_SHAPES:
-                self._shapes_seen.clear()
-            self._shapes_seen.add(key)
-            if not len(self._shapes_seen) % _SHAPES_PER_LOOK:
-                self.runtime_cache()
+    def may_specialise(self, shapes: Sequence[Shape]) -> bool:
+        """Whether a context may compile kernels for these shapes. Only so many get their own."""
+        if self._cache is not None and len(self._specialised) < _MOST_SHAPES:
+            self._specialised.add(tuple(shapes))
+        return self._cache is None or tuple(shapes) in self._specialised
 
     def close(self) -> None:
         """Release the engine and its contexts, which must be idle."""
@@ -248,7 +237,7 @@ class Engine:
             self._cache = configs[Mode.LAZY].create_runtime_cache()
         if self._cache is None:
             raise self.loader.failure("configure an engine")
-        if 0 < len(runtime_cache) <= MOST_CACHE_BYTES:
+        if runtime_cache:
             self._cache.deserialize(runtime_cache)  # one made elsewhere is ignored
         managed = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         for mode in Mode:
@@ -256,4 +245,5 @@ class Engine:
             configs[mode].set_runtime_cache(self._cache)
         strategies = trt.DynamicShapesKernelSpecializationStrategy
         configs[Mode.EAGER].dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+        configs[Mode.GENERAL].dynamic_shapes_kernel_specialization_strategy = strategies.NONE
         configs[Mode.OWN_GRAPHS].cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE

@@ -191,7 +191,7 @@ class EngineOp(BlockOp):
             [slot.pinned if slot in self._on_host else slot.buffer for slot in self._outputs]
             + self._status,
         )
-        context = self.contexts.for_profile(profile)
+        context = self.contexts.for_shapes(profile, shapes)
         sizes = [slot.dtype.itemsize for slot in self._outputs] + [1] * len(self._status)
         try:
             output_shapes = context.bind(shapes, *self._buffers, sizes, self.memory.scratch)

@@ -220,7 +220,7 @@ class Bundle(_PlanReader):
         """Return the block's engine, checked. It is mapped, so the host need hold no copy."""
         name = block.engine or ""
         try:
-            data = mapped(self._resolve(name)).data
+            data = mapped(self._resolve(name)).data.toreadonly()
         except OSError as error:
             raise self._unreadable(name, error) from error
         if name not in self.checksums or xxh128([data]) != block.engine_xxh128:

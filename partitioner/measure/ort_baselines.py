@@ -43,7 +43,7 @@ from partitioner.tensors.signature import Feed
 from partitioner.tensors.value_types import is_numeric
 
 _GRAPHS = "enable_cuda_graph"  # an option of the TensorRT-RTX provider
-_FIXED_GRAPHS = {CUDA: "enable_cuda_graph", TENSORRT: "trt_cuda_graph_enable"}  # by provider
+_FIXED_GRAPHS = {CUDA: {"enable_cuda_graph": "1"}, TENSORRT: {"trt_cuda_graph_enable": "True"}}
 _FLAVOURS = {TENSORRT: "classic", TENSORRT_RTX: "rtx"}
 _TF32_VARIABLE = "NVIDIA_TF32_OVERRIDE"
 _TRIAL_CALLS, _TRIAL_SECONDS = 15, 0.2  # at most, to choose between two ways of calling
@@ -93,7 +93,7 @@ def on_gpu(
 
     def with_graph() -> Alternative | None:
         stream = {"user_compute_stream": str(buffers.stream)}
-        with_option = options | stream | {_FIXED_GRAPHS[provider]: "1"}
+        with_option = options | stream | _FIXED_GRAPHS[provider]
         graphed = partial(_session, provider, converted.model, contest, with_option, stream)
         return callers.with_graph(graphed)
 

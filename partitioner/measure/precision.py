@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import ml_dtypes
@@ -23,6 +24,7 @@ from partitioner.model.reference import reference_model
 from partitioner.options import Options
 from partitioner.system.protos import (
     TYPE_ATTRIBUTES,
+    element_types,
     graphs_in,
     nodes_in,
     standard_opset,
@@ -48,10 +50,8 @@ def in_precision(source: Source, plan: Plan, custom_ops: tuple[str, ...]) -> Con
     if wanted == "fp32":
         return Converted(source, wanted)
     try:
-        if wanted == "fp16":
-            model = _to_float16(source, plan, options)
-        elif wanted == "bf16":
-            model = _as_bfloat16(_to_float16(source, plan, options), plan)
+        if wanted in ("fp16", "bf16"):
+            model = _to_sixteen_bits(source, plan, options)
         else:
             normalised = normalise(source, options, OrtModel)
             model = quantised_model(source, normalised, plan.settings.calibration)
@@ -63,33 +63,30 @@ def in_precision(source: Source, plan: Plan, custom_ops: tuple[str, ...]) -> Con
     return Converted(model, wanted)
 
 
-def _to_float16(source: Source, plan: Plan, options: Options) -> onnx.ModelProto:
-    """Convert to float16, except the bundle's float32 nodes. The names are the plan's."""
+def _to_sixteen_bits(source: Source, plan: Plan, options: Options) -> onnx.ModelProto:
+    """Convert all but the bundle's float32 nodes. The names are the plan's."""
     model, original = import_model(source, options), at_readable_opset(load(source))[0].graph
     proto = extract(model, model.graph, {}, {})
     inputs = {port.name for port in plan.signature.inputs}
     proto.graph.input.extend(port for port in original.input if port.name in inputs)
     proto.graph.output.extend(original.output)
     kept = {name for block in all_blocks(plan.blocks) for name in block.float32_nodes}
-    return in_float16(proto, kept | {plan.origins.get(name, name) for name in kept})
+    convert = _in_bfloat16 if plan.settings.precision == "bf16" else in_float16
+    return convert(proto, kept | {plan.origins.get(name, name) for name in kept})
 
 
-def _as_bfloat16(model: onnx.ModelProto, plan: Plan) -> onnx.ModelProto:
-    """Change every float16 to bfloat16, since ONNX Runtime has no converter to that."""
-    if any(
-        port.type == "tensor(float16)" for port in plan.signature.inputs + plan.signature.outputs
-    ):
-        raise ModelError("it takes or gives float16")
-    if standard_opset(model) < _BFLOAT16_OPSET:
-        in_order = ir.from_proto(model)
-        in_order.graph.sort()
-        try:
-            model = onnx.version_converter.convert_version(ir.to_proto(in_order), _BFLOAT16_OPSET)
-        except (RuntimeError, onnx.version_converter.ConvertError) as error:
-            raise ModelError(f"it does not convert to opset {_BFLOAT16_OPSET}") from error
+def _in_bfloat16(model: onnx.ModelProto, float32_nodes: Collection[str]) -> onnx.ModelProto:
+    """Convert to float16 and change that type, since ONNX Runtime has no converter to bfloat16."""
+    if _FLOAT16 in element_types(model):
+        raise ModelError("it computes in float16 already")
+    rounded = {}  # from float32, since float16 lacks their range
+    for number, tensor in enumerate(tensors_in(model)):
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            tensor.doc_string = str(number)
+            rounded[str(number)] = onnx.numpy_helper.to_array(tensor).astype(ml_dtypes.bfloat16)
+    model = in_float16(model, float32_nodes)
     for tensor in (tensor for tensor in tensors_in(model) if tensor.data_type == _FLOAT16):
-        array = onnx.numpy_helper.to_array(tensor).astype("f").astype(ml_dtypes.bfloat16)
-        tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+        tensor.CopyFrom(onnx.numpy_helper.from_array(rounded[tensor.doc_string], tensor.name))
     for graph in graphs_in(model):
         for info in (*graph.input, *graph.output, *graph.value_info):
             if (tensor_type := tensor_type_of(info.type)).elem_type == _FLOAT16:
@@ -97,4 +94,10 @@ def _as_bfloat16(model: onnx.ModelProto, plan: Plan) -> onnx.ModelProto:
     for attribute in (attribute for node in nodes_in(model) for attribute in node.attribute):
         if attribute.name in TYPE_ATTRIBUTES and attribute.i == _FLOAT16:
             attribute.i = _BFLOAT16
-    return model
+    if standard_opset(model) >= _BFLOAT16_OPSET:
+        return model
+    (in_order := ir.from_proto(model)).graph.sort()
+    try:
+        return onnx.version_converter.convert_version(ir.to_proto(in_order), _BFLOAT16_OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise ModelError(f"it does not convert to opset {_BFLOAT16_OPSET}") from error

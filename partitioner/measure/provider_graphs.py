@@ -6,13 +6,15 @@ A plain `run` on it would return the numbers of an earlier call.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from partitioner.engines.onnx_runtime import OrtModel
+from partitioner.engines.onnx_runtime import OrtError, OrtModel
 from partitioner.engines.ort_providers import BoundModel
+from partitioner.errors import DeviceError
 from partitioner.measure.contenders import Buffers, Caller, Contest, DecodeLoop
 from partitioner.measure.decoding import Script
 from partitioner.tensors.signature import Feed
@@ -41,10 +43,10 @@ class GraphedModel:
     def caller(self) -> Caller:
         def through_the_host() -> list[Any]:
             self._upload(self._feed)
-            self._bound.run()
+            self._run()
             return self._download(self._outputs)
 
-        return Caller(self._bound.run if self._on_device else through_the_host, through_the_host)
+        return Caller(self._run if self._on_device else through_the_host, through_the_host)
 
     def stepping(self, script: Script) -> DecodeLoop:
         """Return a loop that copies the state back within the GPU, since addresses must stay."""
@@ -52,7 +54,7 @@ class GraphedModel:
 
         def step(feed: Feed) -> list[Any]:
             self._upload(feed)
-            self._bound.run()
+            self._run()
             with self._device:
                 for output, name in script.pairs.items():
                     if (source := self._outputs[output]).nbytes:
@@ -61,6 +63,15 @@ class GraphedModel:
             return self._download(others)
 
         return DecodeLoop(lambda: self._upload(script.start), step)
+
+    def _run(self) -> None:
+        """Run the session. If it fails in a capture, end that, or all later allocations fail."""
+        try:
+            self._bound.run()
+        except OrtError:
+            with contextlib.suppress(DeviceError), self._device:
+                self._device.destroy_graph(self._device.end_capture(self._stream))
+            raise
 
     def _upload(self, feed: Feed) -> None:
         with self._device:

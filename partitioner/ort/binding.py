@@ -41,7 +41,6 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc]
         self._input_names.update(port.name for port in session.get_overridable_initializers())
         self._output_types = {port.name: port.type for port in session.get_outputs()}
         self._copies_inputs = session.get_providers()[0] in NVIDIA
-        self._via_host = CUDA not in self._home.get_providers()  # so GPU tensors are staged
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, Any] = {}  # an `OrtValue`, or `Unallocated`
         self._engine_binding: tuple[AdaptedSession, engine_binding.IOBinding] | None = None
@@ -105,7 +104,7 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc]
         self._outputs, self._forwarded_outputs, self._engine_binding = {}, {}, None
 
     def synchronize_inputs(self) -> None:
-        super().synchronize_inputs()
+        super().synchronize_inputs()  # on a stub, whose inputs no node reads, this does nothing
         self._wait_for_gpus()
 
     def synchronize_outputs(self) -> None:
@@ -136,6 +135,7 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc]
         super().__init__(session)
         self._attached = session  # only now, since the old binding must not outlive its session
         self._forwarded_inputs, self._forwarded_outputs = {}, {}
+        self._via_host = CUDA not in session.get_providers()  # so GPU tensors are staged
 
     @property
     def _holds_only_numbers(self) -> bool:
@@ -190,9 +190,10 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc]
 
     def _run_on_onnx_runtime(self, session: Any, options: Any) -> None:
         """Run on ONNX Runtime. Without its CUDA provider, GPU tensors pass through the host."""
-        self._wait_for_gpus()
         if self._attached is not session:
             self._attach(session)
+        if self._via_host:
+            self._wait_for_gpus()
         for name, value in self._inputs.items():
             if self._forwarded_inputs.get(name) is not value:
                 sent = self._forwarded_inputs[name] = to_host(value) if self._via_host else value
@@ -228,7 +229,6 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc]
             self._forwarded_outputs[name] = sent
 
     def _wait_for_gpus(self) -> None:
-        """Synchronise the bound values' GPUs, if there is no CUDA provider to do so."""
-        values = (*self._inputs.values(), *self._outputs.values()) if self._via_host else ()
+        values = (*self._inputs.values(), *self._outputs.values())
         for index in {value.__dlpack_device__()[1] for value in values if on_cuda(value)}:
             synchronize_gpu(index)

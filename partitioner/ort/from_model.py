@@ -170,11 +170,12 @@ class FromModel:
 
     def _run_on_reference(self, output_names: Any, feed: Any, run_options: Any) -> list[Any]:
         """Run on ONNX Runtime. Without its CUDA provider, GPU tensors are copied to the host."""
-        if isinstance(feed, dict) and not self._reference.has_cuda:
+        session = self._reference.session()
+        if isinstance(feed, dict) and CUDA not in session.get_providers():
             if self._settings.stream is not None and any(map(on_cuda, feed.values())):
                 synchronize_gpu(self._settings.device_id)
             feed = {name: to_host(value) for name, value in feed.items()}
-        results: list[Any] = self._reference.session().run(output_names, feed, run_options)
+        results: list[Any] = session.run(output_names, feed, run_options)
         return results
 
     def _open_and_prepare(self, model: Path | bytes, options: Any, machine: object) -> None:
@@ -291,6 +292,8 @@ def _may_open_again(options: Any, settings: OrtSettings) -> bool:
     """Whether ONNX Runtime's session may be opened late, or twice. Some options write files."""
     if settings.forbids_cpu or settings.options.custom_op_libraries:
         return False
+    if settings.cuda_graphs and CUDA in (settings.providers or ()):
+        return False  # opening or freeing that provider would spoil a capture on another thread
     if not isinstance(options, ort.SessionOptions):
         return options is None
     writes_context = config_entry(options, "ep.context_enable") == "1"

@@ -12,10 +12,11 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from partitioner.engines.onnx_runtime import CUDA, OrtError, translate_ort_errors
+from partitioner.engines.onnx_runtime import CPU, CUDA, OrtError, translate_ort_errors
 from partitioner.errors import ModelError, PartitionerError
 from partitioner.model.identity import (
     MODEL_CHANGED,
@@ -41,14 +42,14 @@ class ModelLost(ModelError):
 class ReferenceSession:
     """Opens and drops the session. `described` is the stub if there is one, or else the session."""
 
-    described: Any
-
     def __init__(
         self, model: Path | bytes, options: Any, providers: Any, open_reference: OpenReference
     ) -> None:
         self._model, self._options, self.providers = model, options, providers
-        self._open, self._lock = open_reference, SafeLock()
+        self._working = providers  # less those that have failed to load, and said so
+        self._open_reference, self._lock = open_reference, SafeLock()
         self._session: Any = None
+        self.described: Any = None
         self._interface: Interface | None = None  # of the stub
         self._files: tuple[ModelFiles | bytes, ModelIdentity] | None = None
         self._is_kept = self._is_lost = False
@@ -61,15 +62,13 @@ class ReferenceSession:
     def open(self) -> None:
         """Open the session as the caller has asked, in place of any stub."""
         self._interface = None
-        self.described = self._session = self._open(self._options, self._model, self.providers)
+        self.described = self._session = self._open(self._options, self._model)
 
     def use_stub(self, interface: Interface) -> bool:
         """Let a stub describe the model, and return whether one can do so faithfully."""
         try:
             with translate_ort_errors():
-                stub = open_stub(
-                    interface, lambda model: self._open(self._options, model, self.providers)
-                )
+                stub = open_stub(interface, partial(self._open, self._options))
                 if not interface.is_shown_by(stub):
                     return False
         except PartitionerError:
@@ -103,7 +102,8 @@ class ReferenceSession:
 
     def change_providers(self, providers: Any) -> None:
         """Go on with other providers, in a process that has been forked."""
-        self.providers, self._lock, self._session = providers, SafeLock(), None
+        self.providers = self._working = providers
+        self._lock, self._session = SafeLock(), None
         if self._interface is None or not self.use_stub(self._interface):
             self._interface, self.described = None, self.session()
 
@@ -137,6 +137,13 @@ class ReferenceSession:
             assert isinstance(copy, Path)
             return self._open_if_unchanged(copy, identity)
 
+    def _open(self, options: Any, model: Path | bytes) -> Any:
+        session = self._open_reference(options, model, self._working)
+        if self._working is not None and self.described is None:
+            loaded = session.get_providers()
+            self._working = [entry for entry in self._working if entry[0] in loaded] or [(CPU, {})]
+        return session
+
     def _open_once(self) -> Any:
         if self._is_lost:
             raise ModelLost(MODEL_CHANGED)
@@ -160,13 +167,13 @@ class ReferenceSession:
     def _open_with_first_options(self, model: Path | bytes) -> Any:
         """Open with the options as they were at first, since a program may change them later."""
         if self._interface is None:
-            return self._open(self._options, model, self.providers)
+            return self._open(self._options, model)
         try:
-            return self._open(compat.copy_of_options(self.described), model, self.providers)
+            return self._open(compat.copy_of_options(self.described), model)
         except Exception as error:
             if not OrtError(str(error)).is_unknown_operator:  # the copy has no custom operators
                 raise
-            return self._open(self._options, model, self.providers)
+            return self._open(self._options, model)
 
     def _apply_fallback(self, session: Any) -> None:
         if self._fallback is not None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from partitioner.engines.context import Context
+from collections.abc import Sequence
+
+from partitioner.engines.context import Context, Shape
 from partitioner.engines.runner import Engine, Mode
 from partitioner.errors import DeviceError
 from partitioner.kernels.memory import Memory
@@ -17,6 +19,7 @@ class Contexts:
     def __init__(self, engine: Engine, memory: Memory, profiles: int, mode: Mode) -> None:
         self._engine, self._memory, self._profiles, self._mode = engine, memory, profiles, mode
         self._general: list[Context] = []
+        self._unspecialised: dict[int, Context] = {}  # by profile, for shapes past the limit
         self._is_requested = False
         self.for_capture: Context | None = None
         self.capture_failure: DeviceError | None = None  # since `request_for_capture`
@@ -25,16 +28,20 @@ class Contexts:
         while len(self._general) < self._profiles:
             self._general.append(self._create(len(self._general), self._mode))
 
-    def for_profile(self, profile: int) -> Context:
+    def for_shapes(self, profile: int, shapes: Sequence[Shape]) -> Context:
         if self._is_requested and self.for_capture is None:
             try:
                 self.for_capture = self._create(profile, Mode.EAGER)
             except DeviceError as error:
                 self._is_requested, self.capture_failure = False, error
-        return self.for_capture or self._general[profile]
+        if self.for_capture is not None or self._engine.may_specialise(shapes):
+            return self.for_capture or self._general[profile]
+        if profile not in self._unspecialised:
+            self._unspecialised[profile] = self._create(profile, Mode.GENERAL)
+        return self._unspecialised[profile]
 
     def request_for_capture(self) -> None:
-        """Make `for_profile` create a new context for the next run, for a graph to keep."""
+        """Make `for_shapes` create a new context for the next run, for a graph to keep."""
         self._is_requested, self.capture_failure = True, None
 
     def discard_for_capture(self, failure: DeviceError) -> None:
@@ -50,9 +57,11 @@ class Contexts:
 
     def close(self) -> None:
         """Close every context. The stream must be idle."""
-        for context in filter(None, (self.for_capture, *self._general)):
+        for context in filter(
+            None, (self.for_capture, *self._general, *self._unspecialised.values())
+        ):
             context.close()
-        self.for_capture, self._general = None, []
+        self.for_capture, self._general, self._unspecialised = None, [], {}
 
     def _create(self, profile: int, mode: Mode) -> Context:
         context = self._engine.context(mode)

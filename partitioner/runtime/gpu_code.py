@@ -21,6 +21,8 @@ from partitioner.runtime.cuda_provider import CudaProvider
 from partitioner.runtime.failures import Failures
 from partitioner.system.notes import Warner
 
+_MOST_RUNTIME_CACHE = 256 << 20  # bytes for one engine; it grows with each new shape
+
 
 class GpuCode:
     """The bundle's engines and kernels, loaded on one GPU.
@@ -73,7 +75,11 @@ class GpuCode:
             for name, engine in self.engines.items():
                 key, checksum = self._saved[name]
                 blob = engine.runtime_cache()
-                if blob and (new_checksum := hashlib.sha256(blob).digest()) != checksum:
+                if not blob:
+                    continue
+                if len(blob) > _MOST_RUNTIME_CACHE:  # the next process starts afresh
+                    blob = b""
+                if (new_checksum := hashlib.sha256(blob).digest()) != checksum:
                     self._write_cache("runtime", key, blob)
                     self._saved[name] = key, new_checksum
 

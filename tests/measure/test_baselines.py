@@ -2,12 +2,15 @@
 
 import os
 
+import numpy as np
 import pytest
+from onnx.numpy_helper import to_array
 
 from partitioner.engines.onnx_runtime import CUDA, TENSORRT
 from partitioner.engines.ort_providers import TENSORRT_RTX
 from partitioner.measure import bench, ort_baselines
 from partitioner.measure.contenders import Unavailable
+from partitioner.measure.precision import in_precision
 from tests.simulator.baselines import install_providers
 from tests.simulator.machine import learn_while_building
 from tests.support.models import model, noise
@@ -132,6 +135,21 @@ def test_a_provider_that_refuses_a_graph_says_so(chain, baselines):
     baselines.refused = {"trt_cuda_graph_enable"}
     classic = bench.benchmark(chain, chain_feed(3), CHAIN, 0.005, [1]).contenders[3]
     assert classic.status == "ok" and "no CUDA graph (it refuses an option)" in classic.setup
+
+
+def test_a_provider_that_fails_in_its_capture_costs_only_its_graph(chain, baselines):
+    baselines.fails_in_capture = True
+    found = contenders(chain)
+    assert "no CUDA graph (enqueue failed)" in found["cuda"].setup
+    assert found["bundle"].max_abs_error == found["cuda"].max_abs_error == 0
+
+
+def test_bfloat16_baselines_keep_constants_that_float16_cannot_hold(build):
+    proto = model(
+        "(float[3] x) => (float[3] y) { y = Add(x, w) }", w=np.float32([1e-12, 1e6, -1e38])
+    )
+    (weight,) = in_precision(proto, build(proto, precision="bf16")[1], ()).model.graph.initializer
+    np.testing.assert_allclose(to_array(weight).astype("f"), [1e-12, 1e6, -1e38], rtol=2**-8)
 
 
 def test_steps_of_one_shape_replay_a_providers_graph(build, gpu, baselines, monkeypatch):

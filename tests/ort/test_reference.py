@@ -189,3 +189,15 @@ def test_the_store_borrows_weights_only_from_a_file_that_nobody_may_write(tmp_pa
         with pytest.warns(partitioner.PartitionerWarning, match="outside the ranges"):
             assert_same(session.run(None, MANY_ROWS), reference(WIDER, MANY_ROWS))
         assert session.status().engine_calls == 1
+
+
+def test_synchronising_a_binding_waits_though_only_a_stub_has_the_cuda_provider(
+    gpu, built, monkeypatch
+):
+    binding, waited = opened(built.path, built.cache).io_binding(), []
+    binding._via_host = False
+    binding.bind_ortvalue_input("x", ort.OrtValue.ortvalue_from_numpy(FEED["x"], "cuda", 0))
+    monkeypatch.setattr("partitioner.ort.binding.synchronize_gpu", waited.append)
+    binding.synchronize_inputs()
+    assert waited == [0]
+    del binding

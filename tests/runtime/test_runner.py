@@ -8,7 +8,6 @@ import tensorrt_rtx as real
 
 from partitioner import DeviceError, OptionError
 from partitioner.bundle.reader import Bundle
-from partitioner.engines import runner
 from partitioner.engines.runner import EngineFailure, Loader, ShapeRefused
 from partitioner.kernels.memory import Memory
 from partitioner.kernels.on_bindings import open_device
@@ -112,7 +111,7 @@ def test_an_engine_that_cannot_be_set_up_is_destroyed_at_once(
 
 def test_all_kinds_of_context_share_the_runtime_cache(rig):
     engine = rig.load()
-    assert [user.kind for user in engine._cache._life.users] == ["configuration"] * 3
+    assert [user.kind for user in engine._cache._life.users] == ["configuration"] * 4
 
 
 def test_an_engine_lists_only_its_open_contexts(rig):
@@ -196,23 +195,3 @@ class TestAnOutputThatDataSizes:
         with pytest.raises(DeviceError, match="the GPU is full"):
             run()
         gc.collect()  # the error's frames hold the simulated context
-
-
-def test_the_runtime_cache_starts_afresh_once_new_shapes_have_made_it_too_large(rig, monkeypatch):
-    monkeypatch.setattr(runner, "MOST_CACHE_BYTES", 100)
-    monkeypatch.setattr(runner, "_SHAPES_PER_LOOK", 2)
-    monkeypatch.setattr(runner, "_MOST_SHAPES", 2)
-    context = (engine := rig.load()).context()
-    engine._cache.kernels = large = bytes(101)
-    rig.bind(context), rig.bind(context)
-    assert engine._cache.kernels == large
-    rig.bind(context, "max")
-    assert engine._cache.kernels == b"none"
-    rig.bind(context, "min")
-    assert len(engine._shapes_seen) == 1
-    engine._cache.kernels = large[1:]
-    assert engine.runtime_cache() == large[1:]
-    engine._cache.kernels = large
-    assert engine.runtime_cache() == b"none"
-    rig.loader.load(rig.bundle.engine(rig.block), large).close()
-    assert rig.gpu.tensorrt.runtime_caches == []

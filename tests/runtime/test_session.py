@@ -10,10 +10,13 @@ import pytest
 
 import partitioner
 from partitioner import DeviceError, FeedError, InferenceSession, PartitionerWarning
-from partitioner.engines import pool
+from partitioner.engines import pool, runner
+from partitioner.runtime import gpu_code
+from tests.simulator.context import IExecutionContext
 from tests.simulator.machine import as_classic, simulated
 from tests.support import ROOT
 from tests.support.models import (
+    assert_same,
     f32,
     model,
     noise,
@@ -73,6 +76,32 @@ def test_classic_tensorrt_runs_changing_shapes_and_graphs(chain_bundle, tmp_path
         assert not gpu.leaks
     with simulated(bundle, classic=True, capability=89), pytest.raises(DeviceError, match="sm_86"):
         InferenceSession(bundle, "cuda")
+
+
+def test_a_runtime_cache_that_has_grown_too_large_starts_afresh(chain, gpu, tmp_path, monkeypatch):
+    for most in (100, 10, 100):
+        monkeypatch.setattr(gpu_code, "_MOST_RUNTIME_CACHE", most)
+        InferenceSession(chain, "cuda", cache_dir=tmp_path).close()
+    assert gpu.tensorrt.runtime_caches == [b"compiled kernels"]  # only the second found any
+
+
+def test_only_so_many_shapes_get_kernels_of_their_own(build, gpu, monkeypatch):
+    proto = model("(float[N] x) => (float[N] y) { y = Exp(x) }")
+    gpu.tensorrt.learn(bundle := build(proto, dims={"N": "1:2:8"})[0])
+    monkeypatch.setattr(runner, "_MOST_SHAPES", 2)
+    strategies, enqueue = [], IExecutionContext.execute_async_v3
+
+    def spy(context, stream):
+        strategies.append(context.strategy.name)
+        return enqueue(context, stream)
+
+    monkeypatch.setattr(IExecutionContext, "execute_async_v3", spy)
+    with InferenceSession(bundle, "cuda") as session:
+        for feed in ({"x": noise(size)} for size in (1, 2, 3, 1, 4)):
+            assert_same(session.run(None, feed), reference(proto, feed))
+        (engine,) = session._code.engines.values()
+        assert len(engine.contexts) == 2
+    assert strategies == ["LAZY", "LAZY", "NONE", "LAZY", "NONE"]
 
 
 def test_the_runtime_cache_persists(chain, gpu, tmp_path):

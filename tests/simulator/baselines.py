@@ -13,6 +13,7 @@ import tensorrt_rtx as real
 from partitioner.engines import ort_providers
 from partitioner.engines.onnx_runtime import CPU, CUDA, TENSORRT, OrtError, OrtModel
 from partitioner.engines.ort_providers import TENSORRT_RTX
+from partitioner.kernels.device import open_device
 from partitioner.measure import ort_baselines
 
 from .context import IExecutionContext
@@ -28,7 +29,7 @@ def install_providers(gpu, monkeypatch):
     are `idle` take no node, and an option that is `refused` fails the session.
     """
     state = SimpleNamespace(asked=[], missing=set(), idle=set(), refused=set(), cpu_nodes=0)
-    state.replays, state.tf32_overrides = 0, []
+    state.replays, state.tf32_overrides, state.fails_in_capture = 0, [], False
 
     class Model(OrtModel):
         def __init__(self, data, config, weights):
@@ -81,6 +82,8 @@ class _GraphSession:
     def __init__(self, session, gpu, options, state):
         self._session, self._gpu, self._state, self._captured = session, gpu, state, None
         self._stream = int(options["user_compute_stream"])
+        if options.get("trt_cuda_graph_enable", "True") not in ("True", "true"):
+            raise OrtError("The value for the key 'trt_cuda_graph_enable' should be 'True'")
 
     def __getattr__(self, name):
         return getattr(self._session, name)
@@ -99,6 +102,10 @@ class _GraphSession:
             self._gpu.drain(self._gpu.get(self._stream))
         finally:
             self._gpu.pop()
+        if self._state.fails_in_capture:  # as the TensorRT provider does, it leaves that open
+            with (device := open_device(0)):
+                device.begin_capture(self._stream)
+            raise OrtError("enqueue failed")
         self._state.replays += 1
         self._session.run_with_iobinding(binding)
 

@@ -219,7 +219,7 @@ class Rtx(IExecutionContext):
 
     def __init__(self, engine, config):
         super().__init__(engine, config)
-        strategy = config.dynamic_shapes_kernel_specialization_strategy
+        self.strategy = strategy = config.dynamic_shapes_kernel_specialization_strategy
         self._swaps_kernels = strategy.name == "LAZY" and any(
             low != high for low, _, high in self._engine.shapes.values()
         )

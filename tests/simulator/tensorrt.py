@@ -259,18 +259,13 @@ def _targets(header):
 class IRuntimeCache(_Mortal):
     def __init__(self, library, engine):
         self._library, self._life = library, library.born("cache", [engine])
-        self.kernels = b"compiled kernels"
-
-    def reset(self):
-        self.kernels = b"none"
-        return True
 
     def deserialize(self, blob):
         self._library.runtime_caches.append(blob)
         return True
 
     def serialize(self):
-        return memoryview(self.kernels)
+        return memoryview(b"compiled kernels")
 
 
 class IRuntimeConfig(_Mortal):
