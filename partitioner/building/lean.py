@@ -26,9 +26,14 @@ _MOST_PADDING = 1 << 20  # bytes; a tied table gets up to seven rows of zeros
 
 def require_file(model: Source) -> PathLike:
     """Return the model's path, or raise OptionError if no bundle could refer to it."""
-    if not isinstance(model, str | os.PathLike) or as_path(model).is_fifo():
+    if not isinstance(model, str | os.PathLike) or _is_stream(as_path(model)):
         raise OptionError("--lean refers to the model's file, and there is none; save it first")
     return model
+
+
+def _is_stream(path: Path) -> bool:
+    folder = real_path(path.absolute().parent)  # as for /dev/stdin or /dev/fd/3
+    return path.is_fifo() or folder == Path("/dev") or folder.is_relative_to("/proc")
 
 
 def relative_to(bundle: PathLike) -> Callable[[Path], str]:

@@ -78,10 +78,20 @@ def _run(arguments: Sequence[str] | None) -> int:
         _print_stderr("interrupted")
         return INTERRUPTED
     except Exception as error:
+        if _is_interrupt(error):
+            _print_stderr("interrupted")
+            return INTERRUPTED
         return _report(error)
     finally:
         log.removeHandler(progress)
     return status if isinstance(status, int) else 0
+
+
+def _is_interrupt(error: BaseException | None) -> bool:
+    """Whether Ctrl-C is behind the error. A native module that is loading reports it as its own."""
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__cause__
+    return error is not None
 
 
 def _report(error: Exception) -> int:

@@ -37,6 +37,7 @@ _MOST_HELD = 32  # open files for one model
 class ModelIdentity:
     digests: Digests  # they cover the external weights
     inputs: dict[str, Port]
+    outputs: list[Port]  # as declared
     weights: list[str]
     locations: list[str]  # of the external weights, relative to the model
     changed_ns: int  # when the last of its files was written or replaced
@@ -70,10 +71,11 @@ def identify(model: PathLike | bytes, *, quickly: bool = False) -> ModelIdentity
         raise ModelError("engines need a model in ONNX's format; open the .onnx file") from error
     inputs = {info.name: Port.of(info) for info in proto.graph.input}
     weights, is_seeded = list(dict.fromkeys(weight_names(proto))), has_seeded_node(proto)
+    outputs = list(map(Port.of, proto.graph.output))
     dims = (dim for info in proto.graph.input for dim in tensor_type_of(info.type).shape.dim)
     changed_ns, is_denoted = max(changed, default=0), any(dim.denotation for dim in dims)
     return ModelIdentity(
-        digests, inputs, weights, locations, changed_ns, size, is_seeded, is_denoted
+        digests, inputs, outputs, weights, locations, changed_ns, size, is_seeded, is_denoted
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import os
@@ -21,7 +22,7 @@ from partitioner.model.wire import GRAPH, parse_without_weights
 from partitioner.system import limits
 from partitioner.system.paths import PathLike, as_path, real_path
 from partitioner.system.protos import graphs_in, nodes_in, tensors_in, weight_names
-from partitioner.system.wire import fields, mapped_bytes
+from partitioner.system.wire import INLINE_BYTES, fields, mapped_bytes
 
 Source = str | os.PathLike[str] | onnx.ModelProto
 Tensors = dict[str, ir.TensorProtocol]
@@ -113,8 +114,34 @@ def _load_checked(source: Source, already_read: onnx.ModelProto | None) -> onnx.
             weights = _resolve_weights(tensor, folders)
             if isinstance(source, WatchedModel):
                 source.note_weights(weights)
+        elif tensor.HasField("raw_data"):
+            _check_length(tensor)
     _densify(proto)
+    for graph in graphs_in(proto):
+        _check_repeated_initializers(graph)
     return proto
+
+
+def _check_length(tensor: onnx.TensorProto) -> None:
+    """Raise for a weight that is cut short. A smaller tensor is checked when it is written."""
+    with contextlib.suppress(ValueError, TypeError):  # its type has no size
+        size = math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
+        if size > max(length := len(tensor.raw_data), INLINE_BYTES):
+            raise ModelError(
+                f"the tensor {tensor.name!r} holds {length} bytes, and its shape needs {size}; "
+                "export the model again"
+            )
+
+
+def _check_repeated_initializers(graph: onnx.GraphProto) -> None:
+    """Raise if two initializers of one name differ: runtimes disagree on which of them counts."""
+    first: dict[str, int] = {}
+    for index, tensor in enumerate(graph.initializer):
+        earlier = first.setdefault(tensor.name, index)
+        if earlier != index and graph.initializer[earlier] != tensor:
+            raise ModelError(
+                f"the model has two different initializers named {tensor.name!r}; remove one"
+            )
 
 
 def _read(source: PathLike) -> onnx.ModelProto:

@@ -326,7 +326,7 @@ class BackgroundBuild:
         log.info("Now running on %s", "engines" if engines else "ONNX Runtime")
         if previous is not None:
             previous.close()
-        if engines is not None and not self.traffic.exceeds(plan.input_ranges):
+        if engines is not None and not (self.learns_ranges and self.traffic.exceeds(self._ranges)):
             self._reference.release()
 
     def abandon(self) -> None:

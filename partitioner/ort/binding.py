@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +37,7 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc]
         self._home = getattr(session, "_described", session)
         self._forwarded_inputs: dict[str, Any] = {}  # what ONNX Runtime's binding holds
         self._forwarded_outputs: dict[str, Any] = {}
+        self._in_use = threading.Lock()  # ONNX Runtime's binding, which another thread may detach
         self._attach(self._home)
         self._input_names = {port.name for port in session.get_inputs()}
         self._input_names.update(port.name for port in session.get_overridable_initializers())
@@ -114,8 +116,9 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc]
     def get_outputs(self) -> list[OrtValue]:
         if not any(isinstance(value, Unallocated) for value in self._outputs.values()):
             return list(self._outputs.values())
-        self._forward_outputs()
-        return list(map(wrap, super().get_outputs()))
+        with self._in_use:
+            self._forward_outputs()
+            return list(map(wrap, super().get_outputs()))
 
     def get_outputs_as_ortvaluevector(self) -> Any:
         return compat.value_vector(self.get_outputs())
@@ -123,12 +126,19 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc]
     def copy_outputs_to_cpu(self) -> list[Any]:
         if all(map(is_tensor, values := list(self._outputs.values()))):
             return [v.numpy() if on_cuda(v) else v.numpy().copy() for v in values]
-        self._forward_outputs()
-        outputs: list[Any] = super().copy_outputs_to_cpu()
+        with self._in_use:
+            self._forward_outputs()
+            outputs: list[Any] = super().copy_outputs_to_cpu()
         return outputs
 
     def _is_for(self, session: Any) -> bool:
         return compat.native_session(self._home) is compat.native_session(session)
+
+    def _detach(self) -> None:
+        """Let go of ONNX Runtime's session, and so of its weights, once any call has ended."""
+        with self._in_use:
+            if self._attached is not self._home:
+                self._attach(self._home)
 
     def _attach(self, session: Any) -> None:
         """Start a new binding of ONNX Runtime's, on this session. What we have recorded stays."""
@@ -149,8 +159,6 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc]
         return self._engine_binding is None or not self._engine_binding[1]._overwritten_inputs()
 
     def _run_on_engines(self, session: AdaptedSession | RemoteSession, options: Any) -> None:
-        if self._attached is not self._home:  # or it would keep ONNX Runtime's weights in memory
-            self._attach(self._home)
         if isinstance(session, RemoteSession):
             self._run_as_feed(session)
             return
@@ -190,8 +198,12 @@ class IOBinding(ort.IOBinding):  # type: ignore[misc]
 
     def _run_on_onnx_runtime(self, session: Any, options: Any) -> None:
         """Run on ONNX Runtime. Without its CUDA provider, GPU tensors pass through the host."""
-        if self._attached is not session:
-            self._attach(session)
+        with self._in_use:
+            if self._attached is not session:
+                self._attach(session)
+            self._run_attached(session, options)
+
+    def _run_attached(self, session: Any, options: Any) -> None:
         if self._via_host:
             self._wait_for_gpus()
         for name, value in self._inputs.items():

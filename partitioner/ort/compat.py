@@ -14,7 +14,7 @@ from onnxruntime.capi.onnxruntime_inference_collection import check_and_normaliz
 
 _METADATA_FIELDS = frozenset(
     "_inputs_meta _outputs_meta _overridable_initializers _model_meta _sess_options _providers "
-    "_provider_options _model_path _model_bytes".split()
+    "_provider_options".split()
 )
 
 
@@ -38,9 +38,10 @@ def require_inputs(session: Any, names: list[str]) -> None:
     session._validate_input(names)
 
 
-def set_model_path(session: Any, path: str) -> None:
-    """Set the path that libraries such as Optimum read from a session."""
-    session._model_path, session._model_bytes = path, None
+def set_model(session: Any, model: str | bytes) -> None:
+    """Set the path or the bytes that libraries such as Optimum read from a session."""
+    is_path = isinstance(model, str)
+    session._model_path, session._model_bytes = (model, None) if is_path else (None, model)
 
 
 def set_session_options(session: Any, options: ort.SessionOptions) -> None:

@@ -125,6 +125,7 @@ class FromModel:
 
         def on_reference() -> None:
             if is_ours:
+                self._reference.bindings.add(binding)
                 binding._run_on_onnx_runtime(self._reference.session(), run_options)
             else:
                 self._reference.session().run_with_iobinding(binding, run_options)
@@ -181,7 +182,7 @@ class FromModel:
     def _open_and_prepare(self, model: Path | bytes, options: Any, machine: object) -> None:
         """Identify the model, and open ONNX Runtime on it unless a stub will do for now."""
         reference, start = self._reference, time.time_ns()
-        known = KnownModels(model, self._settings.options)
+        known = KnownModels(model, self._settings.options, options)
         may_release = bool(machine) and _may_open_again(options, self._settings)
         identity = self._recognise(model, known) if may_release else None
         if is_new := identity is None:
@@ -214,7 +215,7 @@ class FromModel:
                 identity = identify(model, quickly=True)
         except ModelError:
             return None
-        found = known.find(identity.digests.xxh128)
+        found = known.find(identity)
         if found is None or identity.is_seeded or identity.has_denotations:
             return None
         if not self._reference.use_stub(found.interface):
@@ -239,10 +240,8 @@ class FromModel:
         key, key_without_gpu = (
             bundle_key(identity.digest, options, place, ports) for place in (machine, None)
         )
-        lender = _safe_lender(model, identity) if machine else None
-        if lender is None or _is_stored(key, options):
-            lender = None
-        else:
+        lender = _safe_lender(model, identity) if machine and settings.options.lean else None
+        if lender is not None:
             key = bundle_key(identity.digest, options, machine, ports, lender)
         spec = BuildSpec(
             held,

@@ -26,12 +26,14 @@ from partitioner.model.identity import (
     private_copy,
 )
 from partitioner.ort import compat
+from partitioner.ort.binding import IOBinding
 from partitioner.ort.stub import Interface, open_stub
 from partitioner.system.locks import SafeLock
 from partitioner.system.memory import return_freed_memory
 
 OpenReference = Callable[[Any, Path | bytes, Any], Any]  # takes options, a model and providers
 
+IDLE_SECONDS = 300
 _MOMENT = 0.02  # seconds
 
 
@@ -50,6 +52,8 @@ class ReferenceSession:
         self._open_reference, self._lock = open_reference, SafeLock()
         self._session: Any = None
         self.described: Any = None
+        self.bindings: weakref.WeakSet[IOBinding] = weakref.WeakSet()  # that may hold the session
+        self._is_spare = self._was_used = False  # engines serve; a call has needed it lately
         self._interface: Interface | None = None  # of the stub
         self._files: tuple[ModelFiles | bytes, ModelIdentity] | None = None
         self._is_kept = self._is_lost = False
@@ -82,6 +86,7 @@ class ReferenceSession:
 
     def session(self) -> Any:
         """Return the session, which may take as long as ONNX Runtime needs to load the model."""
+        self._was_used = True
         return self._session or self._lock.run(self._open_once)
 
     def kept_session(self) -> Any:
@@ -113,11 +118,16 @@ class ReferenceSession:
 
     def release(self) -> None:
         """Drop the session if it can be opened again, and give its memory back."""
+        self._is_spare = True
         if self._interface is None or self._is_kept or self._session is None:
             return
         time.sleep(_MOMENT)  # a call that has just missed the switch would open it again
-        freed = weakref.finalize(self._session, _return_memory_soon)
+        # A call may be the last to let go of it.
+        freed = weakref.finalize(self._session, _later, _MOMENT, return_freed_memory)
         freed.atexit, self._session = False, None
+        with contextlib.suppress(RuntimeError):  # another thread has added one meanwhile
+            for binding in list(self.bindings):
+                binding._detach()
         return_freed_memory()
 
     def open_another(self) -> Any:
@@ -129,11 +139,12 @@ class ReferenceSession:
         assert isinstance(self._model, Path)
         with contextlib.suppress(ModelLost):
             return self._open_if_unchanged(self._model, identity)
-        with tempfile.TemporaryDirectory(prefix="partitioner-") as folder:
+        with contextlib.ExitStack() as stack:
             try:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="partitioner-"))
                 copy = private_copy(files, Path(folder))
-            except ModelError as error:
-                raise ModelLost(str(error)) from error
+            except (ModelError, OSError) as error:
+                raise ModelLost(f"{MODEL_CHANGED} ({error})") from error
             assert isinstance(copy, Path)
             return self._open_if_unchanged(copy, identity)
 
@@ -153,7 +164,19 @@ class ReferenceSession:
             self._is_lost = str(error) == MODEL_CHANGED
             raise
         self._apply_fallback(session)
+        if self._is_spare:
+            self._release_when_idle()
         return session
+
+    def _release_when_idle(self) -> None:
+        """Drop the session again once no call has needed it for a while."""
+        if self._session is None or self._is_kept:
+            return
+        if self._was_used:
+            self._was_used, method = False, weakref.WeakMethod(self._release_when_idle)
+            _later(IDLE_SECONDS, lambda: (look := method()) and look())
+        else:
+            self.release()
 
     def _open_if_unchanged(self, model: Path, identity: ModelIdentity) -> Any:
         if not is_unchanged(model, identity):
@@ -180,9 +203,8 @@ class ReferenceSession:
             (session.enable_fallback if self._fallback else session.disable_fallback)()
 
 
-def _return_memory_soon() -> None:
-    """A call or a binding may be the last to let go, and the session is freed just after this."""
-    timer = threading.Timer(_MOMENT, return_freed_memory)
+def _later(seconds: float, work: Callable[[], object]) -> None:
+    timer = threading.Timer(seconds, work)
     timer.daemon = True
     with contextlib.suppress(RuntimeError):  # the interpreter is ending
         timer.start()

@@ -178,8 +178,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         if settings.ignored and not settings.objection:
             Warner().warn(f"these options have no effect on engines: {', '.join(settings.ignored)}")
         server = open_server(model, options, settings, open_reference)
-        if isinstance(model, Path):
-            compat.set_model_path(self, os.fsdecode(source))
+        compat.set_model(self, model if isinstance(model, bytes) else os.fsdecode(source))
         self.__settings, self.__server = settings, server
         self.__report = start_report(self, model, server)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from partitioner.bundle import reader
 from partitioner.bundle.format import Plan, all_blocks
-from partitioner.bundle.reader import Bundle
 from partitioner.errors import BundleError
 from partitioner.schema.backends import ONNX_RUNTIME
 from partitioner.system.paths import PathLike, as_path
@@ -60,7 +60,7 @@ class PlanDiff(msgspec.Struct):
 def read_plan(path: PathLike) -> Plan:
     """Read a bundle's plan, or the output of `plan --json`."""
     if as_path(path).is_dir():
-        return Bundle(path, check_engines=False).plan
+        return reader.read_plan(path)
     try:
         return msgspec.json.decode(as_path(path).read_bytes(), type=Plan)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -334,3 +334,11 @@ def test_what_a_removed_onnx_runtime_leaves_is_no_fault_of_ours(tmp_path):
     ]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 2 and "partitioner doctor" in done.stderr
+
+
+def test_an_interrupt_that_a_native_import_reports_as_its_own_error(cli, monkeypatch):
+    def import_fails(*_):
+        raise ImportError("initialization failed") from KeyboardInterrupt()
+
+    monkeypatch.setattr("partitioner.api.plan_with", import_fails)
+    assert cli("plan", "m.onnx")[0] == 130

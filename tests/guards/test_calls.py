@@ -167,3 +167,32 @@ def test_a_bound_call_with_guards_copies_only_their_byte(open_, gpu, caller, gra
         session.run_with_iobinding(binding)
         assert costs(gpu) == {"copies": 1, "allocations": 0, "waits": 1}
         assert sum(gpu.moved.values()) == 1
+
+
+def test_a_full_log_loses_no_failure(build, gpu, monkeypatch):
+    monkeypatch.setattr("partitioner.runtime.status._LOG_BYTES", 1)
+    proto = model("(float[4] x, int64[2] at) => (top) { y = Gather(x, at) top = ReduceMax(y) }")
+    bundle, plan = build(proto, cut_at=["y"])
+    assert [block.has_guards for block in plan.blocks] == [True, True]
+    gpu.tensorrt.learn(bundle)
+    with InferenceSession(bundle, "cuda") as session:
+        for _ in range(2):  # the first allocates, which waits too
+            assert_same(session.run(None, {"x": X, "at": GOOD}), [f32([4])])
+            with pytest.raises(partitioner.FeedError, match="out of data bounds"):
+                session.run(None, {"x": X, "at": BAD})
+
+
+@pytest.mark.filterwarnings("ignore:the feed replaces the initializer")
+def test_a_call_that_queues_nothing_does_not_hide_a_bad_one_before_it(build, gpu, caller):
+    proto = model(
+        "(float[4] x, int64[2] at, float[2] w) => (float[2] y) { g = Gather(x, at) y = Add(g, w) }",
+        w=f32([1, 2]),
+    )
+    gpu.tensorrt.learn(bundle := build(proto)[0])
+    with InferenceSession(bundle, "cuda", max_concurrency=1) as session:
+        session.run(None, on_the_cpu := {"x": X, "at": GOOD, "w": f32([0, 0])})
+        binding, _ = bound(session, caller, BAD)
+        session.run_with_iobinding(binding, stream=caller.stream())
+        session.run(None, on_the_cpu)
+        with pytest.raises(GuardError):
+            binding.synchronize_outputs()

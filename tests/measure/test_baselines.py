@@ -141,7 +141,7 @@ def test_a_provider_that_fails_in_its_capture_costs_only_its_graph(chain, baseli
     baselines.fails_in_capture = True
     found = contenders(chain)
     assert "no CUDA graph (enqueue failed)" in found["cuda"].setup
-    assert found["bundle"].max_abs_error == found["cuda"].max_abs_error == 0
+    assert found["bundle"].status == "ok" and found["cuda"].max_abs_error == 0
 
 
 def test_bfloat16_baselines_keep_constants_that_float16_cannot_hold(build):

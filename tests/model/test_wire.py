@@ -46,3 +46,15 @@ def test_a_large_file_gives_the_engine_that_its_model_gives(build, tmp_path):
     bundle, plan = build(path, no_check=True)
     assert plan.blocks[0].engine == build(PROTO, no_check=True)[1].blocks[0].engine
     check(bundle, PROTO, {"x": noise(1, 600)})
+
+
+def test_a_weight_that_is_cut_short_or_given_twice_is_named(tmp_path):
+    short, twice = (onnx.ModelProto.FromString(PROTO.SerializeToString()) for _ in range(2))
+    short.graph.initializer[0].dims[1] += 1
+    twice.graph.initializer.append(twice.graph.initializer[0])
+    partitioner.plan(twice)
+    twice.graph.initializer[-1].raw_data = noise(600, 512, seed=1).tobytes()
+    for proto, message in ((short, "'single' holds"), (twice, "two different initializers")):
+        onnx.save(proto, tmp_path / "m.onnx")
+        with pytest.raises(partitioner.ModelError, match=message):
+            partitioner.plan(tmp_path / "m.onnx")

@@ -29,7 +29,7 @@ compat.copy_of_options(session).intra_op_num_threads = 3
 assert compat.copy_of_options(session).intra_op_num_threads == 0
 compat.restrict_ports(session, ["x"], ["w"], 1)
 compat.set_session_options(session, options := ort.SessionOptions())
-compat.set_model_path(session, "m.onnx")
+compat.set_model(session, "m.onnx")
 assert set(vars(session)) == fields  # a field that a release has renamed would be a new one
 compat.require_inputs(session, ["x"])
 listed = session.get_inputs(), session.get_overridable_initializers(), session.get_outputs()

@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+import time
 import weakref
 
 import numpy as np
@@ -13,6 +14,7 @@ import partitioner
 import partitioner.ort as ort
 from partitioner.engines import ort_session
 from partitioner.model import identity
+from partitioner.ort import reference as reference_module
 from partitioner.ort import session as session_module
 from tests.ort.conftest import MODEL, feed_of, opened
 from tests.simulator.drop_in import simulated_everywhere
@@ -69,6 +71,7 @@ def test_stored_engines_need_no_session_until_a_call_does(gpu, built, sessions, 
     assert description(session) == description(theirs)
     session.disable_fallback(), session.get_session_options(), session.io_binding()
     assert not hasattr(session, "no_such_thing") and not sessions
+    assert session._model_bytes == theirs._model_bytes
     with pytest.warns(partitioner.PartitionerWarning, match="runs on ONNX Runtime"):
         for _ in range(2):
             assert_same(session.run(None, WIDE), reference(MODEL, WIDE))
@@ -94,9 +97,9 @@ def test_the_switch_frees_the_session_though_the_program_holds_ports_and_a_bindi
         binding.bind_output("y")
         session.run_with_iobinding(binding)
         assert session.wait_for_build()
-        session.run_with_iobinding(binding)
-        gc.collect()
         assert [ref() for ref in sessions] == [None]
+        assert_same(binding.copy_outputs_to_cpu(), reference(MODEL, FEED)[:1])
+        session.run_with_iobinding(binding)
         assert_same(binding.copy_outputs_to_cpu(), reference(MODEL, FEED)[:1])
         assert [port.name for port in ports] == ["x", "at"]
         with pytest.raises(Exception, match="INVALID_ARGUMENT"):
@@ -174,15 +177,17 @@ def test_a_model_of_the_same_size_and_time_is_not_taken_for_a_known_one(gpu, bui
         assert_same(opened(path, cache, build=False).run(None, FEED), reference(other, FEED))
 
 
-@pytest.mark.parametrize("mode", [0o444, 0o644])
-def test_the_store_borrows_weights_only_from_a_file_that_nobody_may_write(tmp_path, mode):
+@pytest.mark.parametrize(("lean", "mode"), [(True, 0o444), (True, 0o644), (False, 0o444)])
+def test_the_store_borrows_weights_only_if_asked_and_nobody_may_write_them(tmp_path, lean, mode):
     onnx.save(WIDER, path := tmp_path / "m.onnx")
     path.chmod(mode)
-    options = {"dims": {"N": "1:2:4"}, "no_check": True, "lean": True}
+    options = {"dims": {"N": "1:2:4"}, "no_check": True, "lean": lean}
     with simulated_everywhere():
         session = opened(path, tmp_path / "cache", options=options)
         assert session.wait_for_build()
-        assert len(list(session.status().bundle.glob("models/weights/*"))) == (mode == 0o644)
+        assert len(list(session.status().bundle.glob("models/weights/*"))) == (
+            mode == 0o644 or not lean
+        )
         session = opened(path, tmp_path / "cache", options=options, build=False)
         path.unlink()
         assert_same(session.run(None, ROWS), reference(WIDER, ROWS))
@@ -201,3 +206,32 @@ def test_synchronising_a_binding_waits_though_only_a_stub_has_the_cuda_provider(
     binding.synchronize_inputs()
     assert waited == [0]
     del binding
+
+
+def test_a_session_that_no_call_has_needed_for_a_while_is_freed_again(
+    gpu, built, sessions, monkeypatch
+):
+    monkeypatch.setattr(reference_module, "IDLE_SECONDS", 0.01)
+    session = opened(built.path, built.cache)
+    with pytest.raises(ValueError, match="missing"):
+        session.run(None, {})
+    gc.collect()  # the error's traceback holds it
+    deadline = time.monotonic() + 30
+    while sessions[0]() is not None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert [ref() for ref in sessions] == [None]
+
+
+def test_shapes_that_are_left_to_inference_are_onnx_runtimes_under_each_option(gpu, tmp_path):
+    proto = model(
+        "(float[4, 80] x) => (y) { s = Shape(x) r = Reshape(x, s) y = MatMul(r, w) }",
+        w=noise(80, 9),
+    )
+    onnx.save(proto, path := tmp_path / "m.onnx")
+    partitioner.build(path, tmp_path / "m.bundle", strategy="fewest")
+    levels = ort.GraphOptimizationLevel
+    for level in (levels.ORT_DISABLE_ALL, levels.ORT_ENABLE_ALL) * 2:
+        options = ort.SessionOptions()
+        options.graph_optimization_level = level
+        theirs = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        assert description(opened(path, tmp_path / "cache", options)) == description(theirs)

@@ -8,6 +8,7 @@ from partitioner import BundleError, FeedError, InferenceSession
 from partitioner.backends import onnx_runtime
 from partitioner.engines.onnx_runtime import Binding, OrtModel
 from partitioner.kernels.operators import NonZero, UnsupportedShapes
+from partitioner.runtime.contexts import Contexts
 from partitioner.runtime.run_context import GpuRunContext
 from tests.support.bundles import edit_plan
 from tests.support.models import assert_same, f32, i64, model, noise, reference
@@ -83,7 +84,13 @@ def test_a_call_that_replays_no_graph_finds_its_context_ready(build, gpu):
 def test_a_failure_to_specialise_spoils_no_run_and_no_later_capture(chain, gpu, monkeypatch):
     results, real = [], GpuRunContext.run
     monkeypatch.setattr(GpuRunContext, "run", lambda *a: results.append(real(*a)) or results[-1])
-    feed = chain_feed(4)
+    feed, discard = chain_feed(4), Contexts.discard_for_capture
+
+    def discard_when_idle(*arguments):
+        assert not any(getattr(item, "work", ()) for item in gpu.handles.values())
+        discard(*arguments)
+
+    monkeypatch.setattr(Contexts, "discard_for_capture", discard_when_idle)
     gpu.tensorrt.fail(gpu.blueprints["b2"], "specialise")
     with (
         InferenceSession(chain, "cuda", max_concurrency=1) as session,

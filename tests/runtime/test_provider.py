@@ -309,3 +309,22 @@ def test_a_run_that_returns_a_constant_waits_for_the_readers_of_the_last(
         gpu.counts.clear()
         assert_same(session.run(None, feed), reference(proto, feed))
         assert gpu.counts["synchronize"] + gpu.counts["wait"] == waits
+
+
+def test_nothing_is_freed_under_work_that_an_interrupt_left_on_the_providers_stream(
+    chain, gpu, providers
+):
+    done = []
+    with InferenceSession(chain, "cuda", fallback_provider="cuda") as session:
+        run_and_compare(session, 4)
+        code = session._code
+
+        def leave_work():
+            with code.device:
+                gpu.enqueue(code.provider._streams[0], lambda: done.append(True), "provider")
+
+        leave_work()
+        session._gpu.close()  # which frees the bindings, and the results that they hold
+        assert len(done) == 1
+        leave_work()
+    assert len(done) == 2

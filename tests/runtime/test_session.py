@@ -82,7 +82,7 @@ def test_a_runtime_cache_that_has_grown_too_large_starts_afresh(chain, gpu, tmp_
     for most in (100, 10, 100):
         monkeypatch.setattr(gpu_code, "_MOST_RUNTIME_CACHE", most)
         InferenceSession(chain, "cuda", cache_dir=tmp_path).close()
-    assert gpu.tensorrt.runtime_caches == [b"compiled kernels"]  # only the second found any
+    assert gpu.tensorrt.runtime_caches == [b"compiled kernels"] * 3  # for the second's engines
 
 
 def test_only_so_many_shapes_get_kernels_of_their_own(build, gpu, monkeypatch):

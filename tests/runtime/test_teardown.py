@@ -34,7 +34,7 @@ def test_objects_are_released_before_those_that_they_need(build, gpu):
     with InferenceSession(bundle, "cuda") as session:
         session.warm_up()
         gpu.tensorrt.destroyed.clear()
-    order = ["context"] * 8 + ["configuration"] * 3 + ["cache", "engine", "runtime"]
+    order = ["context"] * 8 + ["configuration"] * 4 + ["cache", "engine", "runtime"]
     assert gpu.tensorrt.destroyed == order
 
 
