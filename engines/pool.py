@@ -17,7 +17,7 @@ import msgspec
 import psutil
 
 from partitioner.engines.driver_faults import mentions_cuda
-from partitioner.engines.processes import START, worker_process
+from partitioner.engines.processes import worker_process
 from partitioner.engines.watchdog import Limits, Watchdog
 from partitioner.engines.worker import (
     REFUSALS,
@@ -147,7 +147,7 @@ class WorkerPool:
 
 class _Worker:
     def __init__(self, setup: Setup) -> None:
-        self.process = worker_process(START)
+        self.process = worker_process()
         assert self.process.stdin is not None and self.process.stdout is not None
         self._requests, self._answers = self.process.stdin, self.process.stdout
         self._greeting: Answer | None = None

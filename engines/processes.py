@@ -21,12 +21,12 @@ def start_workers_ahead(model: str) -> None:
     """Let the workers for a build of this model load, while this process does its own imports."""
     is_large = os.path.isfile(model) and os.path.getsize(model) >= LARGE_MODEL
     count = min(1 + is_large, usable_cores())
-    _started_ahead.extend([_new_worker(START) for _ in range(count)])
+    _started_ahead.extend([_new_worker() for _ in range(count)])
 
 
-def worker_process(code: str) -> subprocess.Popen[bytes]:
+def worker_process() -> subprocess.Popen[bytes]:
     """Return a worker that awaits its setup. It ends when its input closes."""
-    return _started_ahead.pop(0) if _started_ahead else _new_worker(code)
+    return _started_ahead.pop(0) if _started_ahead else _new_worker()
 
 
 def python_command(code: str) -> list[str]:
@@ -40,9 +40,9 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _new_worker(code: str) -> subprocess.Popen[bytes]:
+def _new_worker() -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        python_command(code),
+        python_command(START),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

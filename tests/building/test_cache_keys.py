@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 
 import partitioner
-from partitioner.engines import pool
+from partitioner.engines import processes
 from tests.support.bundles import (
     NEW,
     OLD,
@@ -41,7 +41,9 @@ def test_every_setting_that_changes_an_engine_misses(tmp_path):
 def test_another_tensorrt_version_misses(tmp_path, monkeypatch):
     partitioner.build(OLD, tmp_path / "b", **OPTIONS)
     monkeypatch.setattr(
-        pool, "START", "import tensorrt_rtx; tensorrt_rtx.__version__ = '1.7.99'; " + pool.START
+        processes,
+        "START",
+        "import tensorrt_rtx; tensorrt_rtx.__version__ = '1.7.99'; " + processes.START,
     )
     assert partitioner.build(OLD, tmp_path / "b", **OPTIONS).summary.cache_hits == 0
 
@@ -89,7 +91,7 @@ def logged(self, config):
     return attach(self, config)
 worker._start, builder.Builder._attach_timings = relabelled, logged
 """
-    monkeypatch.setattr(pool, "START", f"exec({code!r}); {pool.START}")
+    monkeypatch.setattr(processes, "START", f"exec({code!r}); {processes.START}")
     for op, no_cache in (("Exp", False), ("Abs", True)):
         proto = model(f"(float[2] x) => (y) {{ a = {op}(x)  n = Neg(a)  y = Tanh(n) }}")
         plan = build(proto, cache_dir=tmp_path / "c", no_cache=no_cache, no_check=True)[1]

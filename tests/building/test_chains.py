@@ -3,7 +3,7 @@
 import pytest
 
 import partitioner
-from partitioner.engines import pool
+from partitioner.engines import processes
 from partitioner.system import limits
 from tests.support.models import model
 
@@ -16,7 +16,7 @@ def chain(length):
 def test_a_chain_does_not_overflow_the_workers_stack(build, monkeypatch):
     """The usual 8 MiB overflow at 4,000 nodes, which take half a minute. This is an eighth."""
     small = "import resource; resource.setrlimit(resource.RLIMIT_STACK, (1 << 20, 1 << 20))"
-    monkeypatch.setattr(pool, "START", f"{small}; {pool.START}")
+    monkeypatch.setattr(processes, "START", f"{small}; {processes.START}")
     _, plan = build(chain(600), no_check=True, no_cache=True)
     assert (plan.summary.engines, plan.fallbacks) == (1, [])
 

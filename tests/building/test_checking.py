@@ -7,7 +7,7 @@ from cuda.bindings.driver import CUresult
 
 import partitioner
 from partitioner.building.pool import BuildPool
-from partitioner.engines import pool
+from partitioner.engines import processes
 from partitioner.system import limits
 from tests.simulator.machine import learn_while_building
 from tests.support.models import check, engines, f32, layout, model, noise
@@ -225,4 +225,6 @@ class TestOnTheSimulatedGpu:
 
 @pytest.fixture
 def in_worker(monkeypatch):
-    return lambda code: monkeypatch.setattr(pool, "START", f"exec({code!r}); {pool.START}")
+    return lambda code: monkeypatch.setattr(
+        processes, "START", f"exec({code!r}); {processes.START}"
+    )

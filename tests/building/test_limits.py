@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import partitioner
-from partitioner.engines import onnx_runtime, pool
+from partitioner.engines import onnx_runtime, processes
 from partitioner.system import limits
 from partitioner.tensors.ranges import Range
 from partitioner.tensors.signature import Port, Signature
@@ -42,7 +42,7 @@ def run(job):
     return real(job)
 worker._run = run
 """
-        monkeypatch.setattr(pool, "START", f"exec({code!r}); {pool.START}")
+        monkeypatch.setattr(processes, "START", f"exec({code!r}); {processes.START}")
 
     return arrange
 

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from partitioner.building import build_engines
-from partitioner.engines import pool
+from partitioner.engines import pool, processes
 from partitioner.engines.worker import Check
 from partitioner.graph.weights import WeightStore
 from tests.support.models import check, f32, i64, model, noise, reasons
@@ -44,7 +44,7 @@ def call(self, asked, folder, target):
 builder.Builder.answer = call
 """
     if objects:
-        monkeypatch.setattr(pool, "START", f"exec({code!r}); {pool.START}")
+        monkeypatch.setattr(processes, "START", f"exec({code!r}); {processes.START}")
     monkeypatch.setattr(build_engines, "_MANY_NODES", 1)
     bundle, plan = build(heavy(), no_check=True, no_cache=True, jobs=2)
     assert reasons(plan) == ({"y": "operator"} if objects else {})

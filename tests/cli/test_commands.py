@@ -341,4 +341,4 @@ def test_an_interrupt_that_a_native_import_reports_as_its_own_error(cli, monkeyp
         raise ImportError("initialization failed") from KeyboardInterrupt()
 
     monkeypatch.setattr("partitioner.api.plan_with", import_fails)
-    assert cli("plan", "m.onnx")[0] == 130
+    assert cli("plan", "m.onnx").status == 130

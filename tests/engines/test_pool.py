@@ -19,7 +19,7 @@ def test_no_worker_outlives_an_interrupted_build(bundle, number):
     hang = "from partitioner.engines import builder; import time; builder.Builder._build = lambda *a: time.sleep(600); "
     # A background job inherits an ignored SIGINT; a terminal would not.
     code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
-    code += f"from partitioner.engines import pool; pool.START = {hang!r} + pool.START; from partitioner.cli.main import main; main()"
+    code += f"from partitioner.engines import processes; processes.START = {hang!r} + processes.START; from partitioner.cli.main import main; main()"
     with subprocess.Popen(
         [sys.executable, "-c", code, *COMMAND[3:]], cwd=bundle.parent, stderr=-1, text=True
     ) as build:

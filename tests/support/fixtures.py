@@ -16,7 +16,7 @@ import pytest
 
 import partitioner
 from partitioner.cli.main import run
-from partitioner.engines import pool
+from partitioner.engines import processes
 from partitioner.kernels.device import gpu_info
 from partitioner.ops.registry import SPECS
 from tests.simulator.machine import simulated
@@ -143,7 +143,7 @@ def call(self, asked, folder, target):
     return real(self, asked, folder, target)
 builder.Builder.answer = call
 """
-        monkeypatch.setattr(pool, "START", f"exec({code!r}); {pool.START}")
+        monkeypatch.setattr(processes, "START", f"exec({code!r}); {processes.START}")
 
     return arrange
 

@@ -1,6 +1,6 @@
 """Makes the product see other packages, or another GPU, than this machine has."""
 
-from partitioner.engines import flavour, packages, pool
+from partitioner.engines import flavour, packages, processes
 from partitioner.kernels.device import GpuInfo
 
 
@@ -24,7 +24,7 @@ def install(monkeypatch, rtx=13, classic=None, classic_release="10.16"):
 
 
 def in_workers(monkeypatch, code):
-    monkeypatch.setattr(pool, "START", f"exec({code!r}); {pool.START}")
+    monkeypatch.setattr(processes, "START", f"exec({code!r}); {processes.START}")
 
 
 def show_workers(monkeypatch, gpu):

@@ -7,7 +7,7 @@ import contextlib
 import os
 from unittest import mock
 
-from partitioner.engines import pool
+from partitioner.engines import pool, processes
 
 MOST_IDLE, MOST_BUILDS = 2, 50
 
@@ -15,7 +15,11 @@ MOST_IDLE, MOST_BUILDS = 2, 50
 class WarmWorkers:
     def __init__(self):
         self._idle = []
-        self._usual_start, self._new, self._close = pool.START, pool._Worker, pool.WorkerPool.close
+        self._usual_start, self._new, self._close = (
+            processes.START,
+            pool._Worker,
+            pool.WorkerPool.close,
+        )
 
     @contextlib.contextmanager
     def installed(self):
@@ -41,7 +45,7 @@ class WarmWorkers:
 
     def _circumstances(self, setup):
         """None if such a worker must not be shared."""
-        if self._usual_start != pool.START or setup.plugins:
+        if self._usual_start != processes.START or setup.plugins:
             return None
         environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST")}
         return setup, os.getpid(), os.getcwd(), environment

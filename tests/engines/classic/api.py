@@ -39,6 +39,7 @@ RECEIVERS = {
         "configs[mode]": "IRuntimeConfig",
         "configs[Mode.LAZY]": "IRuntimeConfig",
         "configs[Mode.EAGER]": "IRuntimeConfig",
+        "configs[Mode.GENERAL]": "IRuntimeConfig",
         "configs[Mode.OWN_GRAPHS]": "IRuntimeConfig",
     },
     "engines/worker.py": {},
