@@ -136,27 +136,40 @@ class EngineBuilder:
             or pool.size_of(self._request(group).named.request.model) >= _MANY_BYTES
         )
 
-    def _prepare(self, layout: Layout) -> None:
-        """Do all that needs no engine: check the networks, and write the models."""
+    def _preparations(self, layout: Layout) -> list[Callable[[], None]]:
+        """Return the steps that need no engine: checking each network, and writing the models."""
         model = self._writer.facts.model
         groups = [group for group in layout.engines if not plugin_names(model, group.nodes)]
-        with contextlib.suppress(NotRunnable):  # `build_engines` raises it in its turn
-            for group in () if self._options.no_check else groups:
+
+        def check(group: Group) -> None:
+            with contextlib.suppress(NotRunnable):  # `build_engines` raises it in its turn
                 with self._writer_lock:
                     self._samples.prepare(groups)
                     samples = self._samples.inputs(group)
                 self._checker.check_ahead(self._request(group).named, samples)
-            with self._writer_lock:
+
+        def write() -> None:
+            with contextlib.suppress(NotRunnable), self._writer_lock:
                 self._write_models(layout)
 
+        checked = [] if self._options.no_check else _largest_first(groups)
+        return [*(partial(check, group) for group in checked), write]
+
+    def _prepare(self, layout: Layout) -> None:
+        for step in self._preparations(layout):
+            step()
+
     def _build_all(self, layout: Layout) -> tuple[Outcomes, Failures]:
+        """Build the engines. A worker with none left to build prepares, until the others end."""
         groups, done = layout.engines, itertools.count(1)
-        total = len(groups)
+        total, building = len(groups), set(groups)
 
         def build(group: Group) -> tuple[BuildOutcome, Failure | None]:
             outcome, failure = self._build(group)
+            building.discard(group)
             if failure:
                 status = "failed"
+                building.clear()  # the layout will change, so nothing is worth preparing
             elif outcome.engine in self._reported:
                 status = "unchanged"
             elif outcome.cached:
@@ -167,9 +180,16 @@ class EngineBuilder:
             log.info("Engine %d of %d (%d nodes): %s", next(done), total, len(group.nodes), status)
             return outcome, failure
 
+        def while_building(step: Callable[[], None]) -> None:
+            if building:
+                step()
+
         self._announce(groups)
-        if total == 1 and self._written_layout is not layout and self._repays_overlap(groups[0]):
-            request = self._request(groups[0]).named.request  # several engines fill the workers
+        if total > 1:
+            steps = [partial(while_building, step) for step in self._preparations(layout)]
+            return self._in_parallel(build, groups, then=steps)
+        if groups and self._written_layout is not layout and self._repays_overlap(groups[0]):
+            request = self._request(groups[0]).named.request
             self._pool.build_alongside(request, partial(self._prepare, layout))
         return self._in_parallel(build, groups)
 
@@ -206,10 +226,18 @@ class EngineBuilder:
         self._written_layout = layout
 
     def _in_parallel(
-        self, work: Callable[[Group], tuple[T, Failure | None]], groups: list[Group]
+        self,
+        work: Callable[[Group], tuple[T, Failure | None]],
+        groups: list[Group],
+        then: Sequence[Callable[[], None]] = (),
     ) -> tuple[dict[Group, T], Failures]:
-        largest_first = sorted(groups, key=lambda group: -len(group.nodes))
-        done = dict(zip(largest_first, self._pool.map(work, largest_first), strict=True))
+        """Do the work for each group. The steps of `then` start as workers become free."""
+        done: dict[Group, tuple[T, Failure | None]] = {}
+
+        def do(group: Group) -> None:
+            done[group] = work(group)
+
+        self._pool.run_all([*(partial(do, group) for group in _largest_first(groups)), *then])
         results = {group: done[group][0] for group in groups}
         return results, {group: failure for group in groups if (failure := done[group][1])}
 
@@ -261,6 +289,10 @@ class EngineBuilder:
         }
         message = next(iter(wrong.values()), f"{check.note}, {named.restore(check.wrong)}")
         return check, Failure(Reason.WRONG_RESULT, message, wrong=wrong)
+
+
+def _largest_first(groups: Sequence[Group]) -> list[Group]:
+    return sorted(groups, key=lambda group: -len(group.nodes))
 
 
 def _failure_from(named: NamedRequest, owners: Sequence[ir.Node], reply: Reply) -> Failure | None:

@@ -152,6 +152,9 @@ class BuildPool:
                 self.workers.close()  # or the threads would wait for their builds
                 raise
 
+    def run_all(self, steps: Sequence[Callable[[], None]]) -> None:
+        self.map(lambda step: step(), steps)
+
     def load(self, kind: str, key: str, record_type: type[T]) -> T | None:
         """Return a record from the cache, or None if it is absent or there is no cache."""
         record = None if self.cache is None else self.cache.get(kind, key)
@@ -192,7 +195,7 @@ class BuildPool:
             work()
 
         self._job_sent.clear()
-        self.map(lambda task: task(), [build, work_once_sent])
+        self.run_all([build, work_once_sent])
 
     def check(self, request: Request, inputs: Sequence[Array], *, generated: bool) -> NetworkCheck:
         """Compare the network that TensorRT parses from the request with its fallback model."""

@@ -60,6 +60,10 @@ class ReferenceSession:
         self._fallback: bool | None = None  # None unless the caller has chosen
 
     @property
+    def is_open(self) -> bool:
+        return self._session is not None
+
+    @property
     def has_cuda(self) -> bool:
         return CUDA in self.described.get_providers()
 
@@ -119,12 +123,12 @@ class ReferenceSession:
     def release(self) -> None:
         """Drop the session if it can be opened again, and give its memory back."""
         self._is_spare = True
-        if self._interface is None or self._is_kept or self._session is None:
+        if self._interface is None or self._is_kept or (session := self._session) is None:
             return
         time.sleep(_MOMENT)  # a call that has just missed the switch would open it again
         # A call may be the last to let go of it.
-        freed = weakref.finalize(self._session, _later, _MOMENT, return_freed_memory)
-        freed.atexit, self._session = False, None
+        weakref.finalize(session, _later, _MOMENT, return_freed_memory).atexit = False
+        self._session = session = None
         with contextlib.suppress(RuntimeError):  # another thread has added one meanwhile
             for binding in list(self.bindings):
                 binding._detach()

@@ -104,6 +104,27 @@ def test_a_network_is_checked_once_and_while_its_engine_is_built(build, monkeypa
     assert (len(checks), plan.blocks[0].checked) == (1, "network")
 
 
+def test_a_free_worker_checks_networks_while_the_last_engine_is_built(build, monkeypatch):
+    checks, checked, exchange = [], threading.Semaphore(0), pool._Worker.exchange
+    first_build = threading.Lock()
+
+    def hold_the_first_build(worker, job, limits):
+        if getattr(job, "target", None) and first_build.acquire(blocking=False):
+            assert checked.acquire(timeout=60) and checked.acquire(timeout=60)
+        answer = exchange(worker, job, limits)
+        if isinstance(job, Check):
+            checks.append(job)
+            checked.release()
+        return answer
+
+    monkeypatch.setattr(pool._Worker, "exchange", hold_the_first_build)
+    proto = model("(float[4] x) => (y) { a = Exp(x)  b = Neg(a)  y = Tanh(b) }")
+    bundle, plan = build(proto, no_cache=True, jobs=2, no_check=False, exclude_op="Neg")
+    assert len(checks) == 2
+    assert [block.checked for block in plan.blocks if block.engine] == ["network"] * 2
+    check(bundle, proto, {"x": noise(4)})
+
+
 def test_a_resize_of_a_size_from_data_is_lowered_before_it_can_fail_a_build(build):
     def ops(count):
         proto = model(
