@@ -17,7 +17,7 @@ import msgspec
 import psutil
 
 from partitioner.engines.driver_faults import mentions_cuda
-from partitioner.engines.processes import worker_process
+from partitioner.engines.processes import stop_workers_ahead, worker_process
 from partitioner.engines.watchdog import Limits, Watchdog
 from partitioner.engines.worker import (
     REFUSALS,
@@ -54,6 +54,7 @@ class WorkerPool:
     def __init__(self, setup: Setup, jobs: int, seconds: float) -> None:
         self._setup, self.jobs, self._seconds = setup, jobs, seconds
         self._changed = threading.Condition()
+        stop_workers_ahead(keep=jobs)
         # It loads its libraries while the caller loads the model.
         self._workers = [_Worker(msgspec.structs.replace(setup, is_first=True))]
         self._idle = list(self._workers)

@@ -24,6 +24,13 @@ def start_workers_ahead(model: str) -> None:
     _started_ahead.extend([_new_worker() for _ in range(count)])
 
 
+def stop_workers_ahead(*, keep: int) -> None:
+    """End those that a build of so few jobs will never claim."""
+    while len(_started_ahead) > keep:
+        with _started_ahead.pop() as process:
+            process.kill()
+
+
 def worker_process() -> subprocess.Popen[bytes]:
     """Return a worker that awaits its setup. It ends when its input closes."""
     return _started_ahead.pop(0) if _started_ahead else _new_worker()
@@ -52,12 +59,10 @@ def _new_worker() -> subprocess.Popen[bytes]:
 
 
 def _environment() -> dict[str, str]:
-    """Return an environment with huge pages, as page faults can take half of a large build.
-
-    A check leaves a core to the builder.
-    """
+    """Return an environment with huge pages, as page faults can take half of a large build."""
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     if "glibc.malloc.hugetlb" not in tunables:
         tunables = f"{tunables}:glibc.malloc.hugetlb=1".lstrip(":")
-    blas = NO_BLAS_SPINNING | {"OPENBLAS_NUM_THREADS": str(max(usable_cores() - 1, 1))}
+    check_threads = max(usable_cores() - 1, 1)  # one core is left to the builder
+    blas = NO_BLAS_SPINNING | {"OPENBLAS_NUM_THREADS": str(check_threads)}
     return {**blas, **environment_for_workers(), "GLIBC_TUNABLES": tunables}

@@ -58,7 +58,8 @@ def _alternatives(
     support, costs, layout = planned.support, planned.costs, planned.layout
     if options.strategy != "auto" and (costs.times.measured or not is_clearly_best(layout)):
         changed = replace(options, strategy="auto")
-        yield "with --strategy auto", place(support, costs, changed, layout.overrides)
+        basis = "" if costs.times.measured else " and the CPU's estimated times"
+        yield f"with --strategy auto{basis}", place(support, costs, changed, layout.overrides)
     originals = {lowered.original for lowered in support.facts.model.lowered.values()}
     for backend in (backend for backend in SINGLE_NODE_BACKENDS if not backend.is_enabled(options)):
         switch: dict[str, Any] = {backend.option: True}

@@ -14,7 +14,7 @@ from partitioner.bundle.writer import seal, weights_of
 from partitioner.errors import OptionError
 from partitioner.model.watch import opened
 from partitioner.system.paths import PathLike, as_path, real_path
-from partitioner.system.protos import tensors_in
+from partitioner.system.protos import external_locations, tensors_in
 from partitioner.system.wire import ByteRange, mapped_bytes, weight_ranges
 
 if TYPE_CHECKING:
@@ -62,13 +62,15 @@ def _weights_in(model: PathLike) -> Iterator[tuple[PathLike, Path, ByteRange]]:
 
     A link keeps its name, so that the model and the bundle can be copied out of a hub's cache.
     """
-    from partitioner.model.load import load_structure  # a build from the cache does without it
+    from partitioner.model.identity import parse_graph  # a build from the cache does without these
+    from partitioner.model.load import load_structure
 
     path = real_path(as_path(model).absolute().parent) / as_path(model).name
     with opened(model) as file:
         places = weight_ranges(mapped_bytes(file))
     yield from ((model, path, place) for place in places)
-    names = {real_path(file): file for file in path.parent.iterdir() if file.is_symlink()}
+    files = (path.parent / location for location in external_locations(parse_graph(model)))
+    names = {real_path(file): file for file in files}
     for tensor in tensors_in(load_structure(model)):
         if entries := {entry.key: entry.value for entry in tensor.external_data}:
             real = Path(entries["location"])

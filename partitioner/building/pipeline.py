@@ -211,6 +211,7 @@ def _analyse(job: BuildJob, loaded: Loaded) -> Analysis:
     engine_builder = None if job.dry else EngineBuilder(writer, options, pool)
 
     def try_single_engine(costs: CostModel) -> Analysis:
+        warner.progress(f"Asking {pool.toolchain} about each node")
         layout = None
         if engine_builder:
             overrides = Overrides(edge_weight=job.edge_weight)
@@ -225,7 +226,6 @@ def _analyse(job: BuildJob, loaded: Loaded) -> Analysis:
             return untimed
     if profile is None:
         profile, notes = measured_profile(workload, options, job.store, pool, warner)
-    warner.progress(f"Asking {pool.toolchain} about each node")
     return try_single_engine(costs_with(profile))
 
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 import msgspec
 
 from partitioner.bundle.cache import Cache
-from partitioner.bundle.reader import ENGINES, MODELS, sha256
+from partitioner.bundle.reader import ENGINES, MODELS
 from partitioner.engines import builder, flavour
 from partitioner.engines.driver_faults import AT_FAULT, mentions_cuda, trivial_request
 from partitioner.engines.flavour import Toolchain
@@ -31,6 +31,7 @@ from partitioner.engines.worker import Answer, Build, Check, Evaluate, Job, Setu
 from partitioner.errors import DeviceError
 from partitioner.options import Options
 from partitioner.system import limits
+from partitioner.system.digests import sha256
 from partitioner.system.paths import libraries
 from partitioner.system.protos import WEIGHTS
 

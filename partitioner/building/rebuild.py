@@ -39,7 +39,7 @@ def rebuild_bundle(bundle: PathLike, options: Mapping[str, Any]) -> Plan:
     parsed = _with_kept_controls(Options.of(options), plan)
     controls = {name: value for name, value in builder_fields(parsed).items() if name in _CONTROLS}
     plan.settings = msgspec.structs.replace(plan.settings, **controls)
-    plan.format, plan.borrowed = FORMAT, source.borrowed
+    plan.format = FORMAT
     with (
         internal_errors(),
         staged(source.path, not_a_bundle) as folder,

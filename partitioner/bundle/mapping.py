@@ -16,13 +16,12 @@ from numpy.typing import NDArray
 
 def mapped(path: Path) -> NDArray[np.uint8]:
     """Map a file read-only. Unlike `mmap`, this holds no descriptor: a bundle has many files."""
-    if not (size := path.stat().st_size):
-        return np.empty(0, np.uint8)
-    if sys.platform == "win32":
-        return np.memmap(path, mode="r")
-    libc = _libc()
-    length, start = ctypes.c_size_t(size), ctypes.c_long(0)
     with path.open("rb") as file:
+        if not (size := os.fstat(file.fileno()).st_size):
+            return np.empty(0, np.uint8)
+        if sys.platform == "win32":
+            return np.memmap(file, mode="r")
+        libc, length, start = _libc(), ctypes.c_size_t(size), ctypes.c_long(0)
         address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_PRIVATE, file.fileno(), start)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

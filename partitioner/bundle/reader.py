@@ -16,14 +16,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from partitioner.bundle.borrowed import read_borrowed, require_lender
+from partitioner.bundle.borrowed import BorrowedWeights
 from partitioner.bundle.format import FORMAT, Block, Plan, all_blocks
 from partitioner.bundle.mapping import mapped
 from partitioner.bundle.migration import migrate
 from partitioner.bundle.sizes import record_file_sizes
 from partitioner.bundle.wiring import wiring_problem
 from partitioner.errors import BundleError
-from partitioner.system.digests import xxh128
+from partitioner.system.digests import sha256, xxh128
 from partitioner.system.paths import PathLike, real_path
 from partitioner.system.protos import WEIGHTS, external_locations, parse_model
 
@@ -126,14 +126,7 @@ class Bundle(_PlanReader):
         self._models = {name: self._read_verified(name) for name in self.plan.models}
         self._weights = {model: self._weights_of(model) for model in self._models}
         self.weights = sorted({name for paths in self._weights.values() for name in paths.values()})
-        # An export holds even the weights that its plan borrows.
-        self.borrowed = {
-            name: self.plan.borrowed[name]
-            for name in self.weights
-            if name in self.plan.borrowed and not (self.path / name).exists()
-        }
-        for weight in self.borrowed.values():
-            require_lender(self.path, weight)
+        self._borrowed = BorrowedWeights(self.path, self.plan.borrowed)
         engines = sorted({block.engine for block in blocks if block.engine and check_engines})
         self.files = [PLAN, *self._models, *engines]  # all but the weights
         weights = self.weights if check_weights or not self._has_recorded_size() else []
@@ -183,21 +176,21 @@ class Bundle(_PlanReader):
 
     def borrows(self, block: Block) -> bool:
         """Whether some of the block's weights lie in the source model, and not in `folder`."""
-        return not self.borrowed.keys().isdisjoint(self._weights[block.model or ""].values())
+        return any(name in self._borrowed for name in self._weights[block.model or ""].values())
 
     def copy_weights(self, folder: Path) -> None:
         """Write all the weights, the borrowed ones too, into another bundle's folder."""
         (folder / MODELS / WEIGHTS).mkdir(parents=True, exist_ok=True)
         for name in self.weights:
-            if name in self.borrowed:
-                (folder / name).write_bytes(self._read_borrowed(name).data)
+            if name in self._borrowed:
+                (folder / name).write_bytes(self._borrowed.read(name).data)
             else:
                 shutil.copyfile(self.path / name, folder / name)
 
     def hold_weights(self, blocks: Iterable[Block]) -> None:
         """Map the blocks' weights, so that `read_weights` outlasts the folder's deletion."""
         names = {name for b in blocks if b.model for name in self._weights[b.model].values()}
-        for name in names - self.borrowed.keys() - self._held.keys():
+        for name in names - self.plan.borrowed.keys() - self._held.keys():
             try:
                 self._held[name] = mapped(self.path / name)
             except OSError as error:
@@ -207,8 +200,8 @@ class Bundle(_PlanReader):
         """Return the block's weights, checked, by their ONNX locations."""
 
         def read(name: str) -> NDArray[np.uint8]:
-            if name in self.borrowed:
-                return self._read_borrowed(name)
+            if name in self._borrowed:
+                return self._borrowed.read(name)
             self._check(name, hashlib.sha256(self._held[name].data).hexdigest())
             return self._held[name]
 
@@ -235,9 +228,6 @@ class Bundle(_PlanReader):
         except OSError:
             return False
 
-    def _read_borrowed(self, name: str) -> NDArray[np.uint8]:
-        return read_borrowed(self.path, name, self.borrowed[name])
-
     def _read_verified(self, name: str) -> bytes:
         data = self._read(name)
         self._check(name, hashlib.sha256(data).hexdigest())
@@ -245,8 +235,8 @@ class Bundle(_PlanReader):
 
     def _check_file(self, name: str) -> None:
         try:
-            if name in self.borrowed:
-                self._read_borrowed(name)
+            if name in self._borrowed:
+                self._borrowed.read(name)
             else:
                 self._check(name, sha256(self._resolve(name)))
         except OSError as error:
@@ -288,11 +278,6 @@ def _is_weight(name: str) -> bool:
 def _in_parallel(work: Callable[[str], _T], names: Iterable[str]) -> list[_T]:
     with ThreadPoolExecutor(4) as threads:
         return list(threads.map(work, names))
-
-
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_checksums(folder: Path) -> dict[str, str]:

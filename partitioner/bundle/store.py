@@ -25,12 +25,12 @@ import partitioner
 from partitioner import engines, kernels
 from partitioner.bundle.cache import FOLDER_VARIABLE, Cache
 from partitioner.bundle.modes import PRIVATE_FILE, PRIVATE_FOLDER
-from partitioner.bundle.reader import CHECKSUMS, sha256
+from partitioner.bundle.reader import CHECKSUMS
 from partitioner.bundle.writer import swap
 from partitioner.engines import onnx_runtime
 from partitioner.errors import BundleError
 from partitioner.options import DECLARED, Options
-from partitioner.system.digests import xxh128
+from partitioner.system.digests import sha256, xxh128
 from partitioner.system.paths import as_path, listed
 
 _POLL_INTERVAL = 0.1  # seconds

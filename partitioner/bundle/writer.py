@@ -19,9 +19,10 @@ import psutil
 
 from partitioner.bundle.format import Plan, all_blocks
 from partitioner.bundle.modes import OTHERS, PRIVATE_FOLDER, copy_tree_access
-from partitioner.bundle.reader import CHECKSUMS, DEFAULTS, ENGINES, MODELS, ORIGINAL, PLAN, sha256
+from partitioner.bundle.reader import CHECKSUMS, DEFAULTS, ENGINES, MODELS, ORIGINAL, PLAN
 from partitioner.bundle.sizes import record_file_sizes
 from partitioner.errors import EXHAUSTED, BundleError, system_error
+from partitioner.system.digests import sha256
 from partitioner.system.paths import PathLike, real_path
 from partitioner.system.protos import WEIGHTS, external_locations, parse_model
 

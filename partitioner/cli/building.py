@@ -117,9 +117,9 @@ def diff(old: str, new: str, as_json: bool) -> int:
 
     Each is a bundle, or the output of `plan --json`. The exit status is 1 if a node has moved.
     """
-    from partitioner.report.plan_diff import compare_plans, read_plan
+    from partitioner.report.plan_diff import compare_plans, load_plan
 
-    changes = compare_plans(read_plan(old), read_plan(new))
+    changes = compare_plans(load_plan(old), load_plan(new))
     click.echo(
         changes.to_json().encode() if as_json else "\n".join(map(printable, changes.lines()))
     )

@@ -131,7 +131,8 @@ def _is_from_broken_onnx_runtime(error: BaseException | None) -> bool:
 def main() -> NoReturn:
     if sys.argv[1:2] in (["build"], ["plan"]):
         gc.disable()  # they pause it anyway, and it slows their imports
-        os.environ.update(NO_BLAS_SPINNING | dict(os.environ))
+        for name, value in NO_BLAS_SPINNING.items():
+            os.environ.setdefault(name, value)
     guard_streams()
     if sys.argv[1:2] == ["build"] and (models := [a for a in sys.argv if a.endswith(".onnx")]):
         with contextlib.suppress(OSError):  # the build will meet that again, and report it

@@ -35,4 +35,6 @@ def with_overlap(dag: Dag, grouping: Grouping, costs: Costs) -> Grouping:
 
     early = independent_of(-1, edges.target, edges.source)
     late = independent_of(1, edges.source, edges.target)
-    return number_blocks(dag, grouping.offloaded, block, 1 * late - 2 * early + 2)
+    # Within a block, what ignores the engine before it comes first, and the one after it last.
+    part = np.select([early & ~late, early, late], [0, 1, 3], default=2)
+    return number_blocks(dag, grouping.offloaded, block, part)

@@ -13,7 +13,7 @@ from google.protobuf.text_encoding import CEscape
 
 from partitioner.bundle.format import Plan
 from partitioner.bundle.reader import CHECKSUMS, Bundle
-from partitioner.bundle.writer import not_a_bundle, staged
+from partitioner.bundle.writer import not_a_bundle, seal, staged
 from partitioner.errors import OptionError
 from partitioner.system.paths import PathLike, as_path, real_path
 from partitioner.tensors.metadata import NO_VERSION, ModelMetadata
@@ -62,6 +62,8 @@ def export_triton(
             (folder / "1/bundle" / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(bundle.path / file, folder / "1/bundle" / file)
         bundle.copy_weights(folder / "1/bundle")
+        if plan.borrowed:  # the copy holds those weights
+            seal(folder / "1/bundle", msgspec.structs.replace(plan, borrowed={}))
         script = resources.files("partitioner.export") / "triton_model.py"
         (folder / "1/model.py").write_bytes(script.read_bytes())
     return target

@@ -17,7 +17,7 @@ import psutil
 
 import partitioner
 from partitioner.accuracy.compare import Tolerance, compare
-from partitioner.accuracy.policy import FLOAT16
+from partitioner.accuracy.policy import BFLOAT16, FLOAT16
 from partitioner.bundle.reader import Bundle
 from partitioner.engines import onnx_runtime
 from partitioner.engines.ort_providers import TENSORRT_RTX
@@ -79,7 +79,8 @@ class _Entrant:
         if isinstance(calls, Caller):
             return calls
         assert script is not None
-        return Caller(*[partial(self.decode, calls, script)] * 2)
+        decode = partial(self.decode, calls, script)
+        return Caller(decode, decode)
 
     def release(self) -> None:
         self.idle.clear()
@@ -296,13 +297,19 @@ def _try_alternative(entrant: _Entrant, loaded: Loaded, script: Script | None) -
         usual, other = entrant.idle[0], entrant.caller_of(alternative.calls, script)
         for _ in range(_WARM_UP_RUNS):  # a graph is captured in one of the first
             other.call()
-        agrees = compare(other.outputs(), usual.outputs(), FLOAT16).passed
-        seconds = ort_baselines.typical_seconds
-        if agrees and seconds(other.call) <= seconds(usual.call):
+        # Another session may choose other kernels, so this only shows that the graph computes.
+        tolerance = BFLOAT16 if entrant.contender.precision == "bf16" else FLOAT16
+        if not compare(other.outputs(), usual.outputs(), tolerance).passed:
+            why_not = "its results differ"
+        elif ort_baselines.typical_seconds(other.call) > ort_baselines.typical_seconds(usual.call):
+            why_not = "it is slower"
+        else:
             entrant.alone = other
             alternative.adopt()
+            return
     except PartitionerError as error:
-        entrant.contender.setup += f"; no CUDA graph ({error})"
+        why_not = str(error)
+    entrant.contender.setup += f"; no CUDA graph ({why_not})"
 
 
 def _time_latency(entrants: dict[str, _Entrant], seconds: float) -> None:

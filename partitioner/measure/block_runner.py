@@ -129,7 +129,7 @@ class BlockRunner(contextlib.ExitStack):
     @cached_property
     def _models(self) -> Path:
         """The folder from which models find their weights. A lean bundle needs a temporary one."""
-        if not self.bundle.borrowed:
+        if not self.bundle.plan.borrowed:
             return self.bundle.path / MODELS
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="partitioner-")))
         self.bundle.copy_weights(folder)

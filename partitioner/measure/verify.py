@@ -89,7 +89,8 @@ class Verifier(contextlib.ExitStack):
         super().__init__()
         self._session = session = self.enter_context(InferenceSession(bundle, **options))
         self.plan, self.on_gpu = session.plan, session.device == "cuda"
-        opened = Bundle(bundle, check_engines=workers is None, check_weights=workers is None)
+        is_just_built = workers is not None  # so its files have just been hashed
+        opened = Bundle(bundle, check_engines=not is_just_built, check_weights=not is_just_built)
         self._model, self._runner = model, BlockRunner(opened, options, session._code, workers)
         self.enter_context(self._runner)
         custom_ops = libraries(options.get("custom_op_libraries", ()))

@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import shutil
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError, EncodeError
@@ -29,8 +25,6 @@ from partitioner.system.wire import mapped_bytes
 from partitioner.tensors.signature import Port
 
 MODEL_CHANGED = "the model's file has changed since the session opened it; open a new session"
-
-_MOST_HELD = 32  # open files for one model
 
 
 @dataclass(frozen=True)
@@ -56,7 +50,7 @@ def identify(model: PathLike | bytes, *, quickly: bool = False) -> ModelIdentity
     With `quickly`, its SHA-256 is left empty, for a caller that can look it up.
     """
     try:
-        proto = _parse_graph(model)
+        proto = parse_graph(model)
         locations = sorted(set(external_locations(proto)))
         if locations and isinstance(model, bytes):
             raise ModelError("the model is given as bytes, and has external weights; give its path")
@@ -134,50 +128,7 @@ def _read(path: PathLike) -> Iterator[bytes]:
         yield from chunks_of(file)
 
 
-class ModelFiles(NamedTuple):
-    """Where to read a model's files, even once they have been deleted or renamed over."""
-
-    name: str
-    paths: dict[str, str]  # by location relative to the model, whose own is its name
-    descriptors: list[int]  # which a process that reads those paths must inherit
-
-
-def hold_files(model: Path, identity: ModelIdentity, holder: object) -> ModelFiles:
-    """Keep the model's files open for as long as `holder` lives, unless they are very many."""
-    paths = {
-        location: str(model.parent / location) for location in (model.name, *identity.locations)
-    }
-    descriptors = []
-    with contextlib.suppress(OSError):  # a build that needs the file will say what is wrong
-        for location in paths if len(paths) <= _MOST_HELD else ():
-            descriptors.append(descriptor := os.open(paths[location], os.O_RDONLY))
-            weakref.finalize(holder, os.close, descriptor)
-            paths[location] = f"/dev/fd/{descriptor}"
-    return ModelFiles(model.name, paths, descriptors)
-
-
-def private_copy(model: ModelFiles | bytes, folder: Path) -> Path | bytes:
-    """Copy the model and its weights to a new folder, where nothing changes them during a build."""
-    if isinstance(model, bytes):
-        return model
-    for location, path in model.paths.items():
-        if not real_path(target := folder / location).is_relative_to(real_path(folder)):
-            raise ModelError(
-                f"the weights in {location!r} are outside the model's folder; save the model "
-                "beside them"
-            )
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, target)
-        except OSError as error:
-            raise ModelError(
-                f"cannot copy {location} for the build: {error.strerror}; keep it in place, and "
-                "leave room for it in the cache"
-            ) from error
-    return folder / model.name
-
-
-def _parse_graph(model: PathLike | bytes) -> onnx.ModelProto:
+def parse_graph(model: PathLike | bytes) -> onnx.ModelProto:
     """Parse the model. Its large initializers may lack their data."""
     if isinstance(model, bytes):
         data = memoryview(model)

@@ -197,6 +197,7 @@ class BackgroundBuild:
                 return
             self.engines, self.state, self.reason = None, "failed", why
             self._has_retired = True
+        self._reference.stop_releasing()
         self.pending_warnings.append(f"calls run on ONNX Runtime from now on: {why}")
 
     def stop(self) -> None:
@@ -326,7 +327,11 @@ class BackgroundBuild:
         log.info("Now running on %s", "engines" if engines else "ONNX Runtime")
         if previous is not None:
             previous.close()
-        if engines is not None and not (self.learns_ranges and self.traffic.exceeds(self._ranges)):
+        if engines is None:
+            self._reference.stop_releasing()
+        elif self.learns_ranges and self.traffic.exceeds(self._ranges):
+            self._reference.release_once_idle()
+        else:
             self._reference.release()
 
     def abandon(self) -> None:

@@ -28,8 +28,8 @@ from partitioner.bundle.modes import OTHERS
 from partitioner.engines.processes import python_command
 from partitioner.errors import PartitionerError
 from partitioner.measure.one_block import BlockRun
-from partitioner.model.identity import ModelFiles
 from partitioner.options import Options
+from partitioner.ort.model_files import ModelFiles
 from partitioner.ort.traffic import TrafficSummary
 from partitioner.shapes.range_errors import Spelling
 from partitioner.system.launch import NO_BLAS_SPINNING, environment_for_workers

@@ -13,7 +13,7 @@ from partitioner.building.imports import import_onnx_ir
 from partitioner.building.lean import make_lean, require_file
 from partitioner.building.pool import Workers
 from partitioner.errors import ModelError
-from partitioner.model.identity import MODEL_CHANGED, identify, private_copy
+from partitioner.model.identity import MODEL_CHANGED, identify, is_unchanged
 from partitioner.model.watch import WatchedModel
 from partitioner.options import Options
 from partitioner.ort.builder import (
@@ -24,6 +24,7 @@ from partitioner.ort.builder import (
     VerifyJob,
 )
 from partitioner.ort.gpu_share import builds_on_the_gpu, within_free_memory
+from partitioner.ort.model_files import private_copy
 from partitioner.ort.traffic import TrafficSummary
 from partitioner.shapes.range_errors import spelt_as
 from partitioner.system.collector import collector_paused
@@ -67,7 +68,9 @@ def _build_and_verify(
     plan = build_with(model, job.output, options, shares_gpu=shares_gpu, workers=workers)
     evidence = verify_bundle(job.output, model, samples, spec.options, workers)
     if spec.lender is not None:
-        make_lean(job.output, plan, require_file(model), lambda _: str(spec.lender))
+        copy = require_file(model)
+        if is_unchanged(spec.lender, identify(copy)):  # it may have been deleted or renamed over
+            make_lean(job.output, plan, copy, lambda _: str(spec.lender))
     return evidence
 
 

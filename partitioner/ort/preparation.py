@@ -17,18 +17,20 @@ import onnxruntime as ort
 from partitioner.bundle.store import BundleStore, bundle_key, code_digest
 from partitioner.engines.onnx_runtime import CUDA
 from partitioner.errors import FeedError, ModelError
-from partitioner.model.identity import MODEL_CHANGED, ModelIdentity, hold_files, identify
+from partitioner.model.identity import MODEL_CHANGED, ModelIdentity, identify
 from partitioner.options import Options
 from partitioner.ort.beside import bundle_beside
 from partitioner.ort.builder import BuildSpec
 from partitioner.ort.journal import Journal
 from partitioner.ort.known_models import KnownModels
+from partitioner.ort.model_files import hold_files
 from partitioner.ort.reference import ReferenceSession
 from partitioner.ort.session_options import config_entry
 from partitioner.ort.settings import OrtSettings
 from partitioner.ort.stub import Interface
 from partitioner.ort.weights import replaces_weights
 from partitioner.shapes.range_syntax import check_shape_lists
+from partitioner.system.notes import Warner
 from partitioner.system.paths import real_path
 from partitioner.tensors.feeds import read_feed
 from partitioner.tensors.signature import Port, Signature
@@ -103,7 +105,7 @@ def prepare(
     key, key_without_gpu = (
         bundle_key(identity.digest, options, place, ports) for place in (machine, None)
     )
-    lender = _safe_lender(model, identity) if machine and settings.options.lean else None
+    lender = _safe_lender(model, identity, has_gpu=bool(machine)) if settings.options.lean else None
     if lender is not None:
         key = bundle_key(identity.digest, options, machine, ports, lender)
     spec = BuildSpec(
@@ -150,18 +152,27 @@ def _may_open_again(options: Any, settings: OrtSettings) -> bool:
     return not (options.enable_profiling or options.optimized_model_filepath or writes_context)
 
 
-def _safe_lender(model: Path | bytes, identity: ModelIdentity) -> Path | None:
-    """Return the model's path if a stored bundle may refer to its weights.
+def _safe_lender(model: Path | bytes, identity: ModelIdentity, *, has_gpu: bool) -> Path | None:
+    """Return the model's path if a stored bundle may refer to its weights, and else warn.
 
-    It must be one file, which nobody may overwrite. If it is deleted, ONNX Runtime can still take
-    the calls that need those weights, as long as no seeded draws tie them to the bundle.
+    If the file is deleted, ONNX Runtime can still take the calls that need those weights, as long
+    as no seeded draws tie them to the bundle.
     """
-    if isinstance(model, bytes) or identity.locations or identity.is_seeded:
-        return None
-    with contextlib.suppress(OSError, UnicodeEncodeError):
-        str(path := real_path(model)).encode()  # the plan must be able to hold it
-        if not path.stat().st_mode & _WRITABLE:
-            return path
+    if not has_gpu:
+        why = "a bundle that is built without a GPU is for other machines"
+    elif isinstance(model, bytes) or identity.locations:
+        why = "the model is not one file"
+    elif identity.is_seeded:
+        why = "the model has a seeded random operator"
+    else:
+        try:
+            str(path := real_path(model)).encode()  # the plan must be able to hold it
+            if not path.stat().st_mode & _WRITABLE:
+                return path
+            why = f"{path} may be overwritten; take its write permission away"
+        except (OSError, UnicodeEncodeError) as error:
+            why = f"the bundle cannot refer to the model's path ({error})"
+    Warner().warn(f"the stored bundle will not be lean, since {why}")
     return None
 
 

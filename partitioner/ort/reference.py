@@ -18,15 +18,10 @@ from typing import Any
 
 from partitioner.engines.onnx_runtime import CPU, CUDA, OrtError, translate_ort_errors
 from partitioner.errors import ModelError, PartitionerError
-from partitioner.model.identity import (
-    MODEL_CHANGED,
-    ModelFiles,
-    ModelIdentity,
-    is_unchanged,
-    private_copy,
-)
+from partitioner.model.identity import MODEL_CHANGED, ModelIdentity, is_unchanged
 from partitioner.ort import compat
 from partitioner.ort.binding import IOBinding
+from partitioner.ort.model_files import ModelFiles, private_copy
 from partitioner.ort.stub import Interface, open_stub
 from partitioner.system.locks import SafeLock
 from partitioner.system.memory import return_freed_memory
@@ -38,7 +33,7 @@ _MOMENT = 0.02  # seconds
 
 
 class ModelLost(ModelError):
-    """A call needs ONNX Runtime, and the model's file has been overwritten."""
+    """A call needs ONNX Runtime, and the model that the session opened can no longer be read."""
 
 
 class ReferenceSession:
@@ -53,10 +48,12 @@ class ReferenceSession:
         self._session: Any = None
         self.described: Any = None
         self.bindings: weakref.WeakSet[IOBinding] = weakref.WeakSet()  # that may hold the session
-        self._is_spare = self._was_used = False  # engines serve; a call has needed it lately
+        self._engines_serve = False
+        self._was_used = False  # since the last look at whether it is idle
         self._interface: Interface | None = None  # of the stub
         self._files: tuple[ModelFiles | bytes, ModelIdentity] | None = None
-        self._is_kept = self._is_lost = False
+        self._is_kept = False  # for a use that we cannot follow
+        self._is_overwritten = False  # the model's file, which need not be read again to tell
         self._fallback: bool | None = None  # None unless the caller has chosen
 
     @property
@@ -122,7 +119,7 @@ class ReferenceSession:
 
     def release(self) -> None:
         """Drop the session if it can be opened again, and give its memory back."""
-        self._is_spare = True
+        self._engines_serve = True
         if self._interface is None or self._is_kept or (session := self._session) is None:
             return
         time.sleep(_MOMENT)  # a call that has just missed the switch would open it again
@@ -134,6 +131,15 @@ class ReferenceSession:
                 binding._detach()
         return_freed_memory()
 
+    def release_once_idle(self) -> None:
+        """As `release`, but only when no call has needed the session for a while."""
+        self._engines_serve = True
+        self._watch_for_idleness()
+
+    def stop_releasing(self) -> None:
+        """Keep the session from now on, since no engines serve."""
+        self._engines_serve = False
+
     def open_another(self) -> Any:
         """Open a new session on the model that was identified, wherever that is by now."""
         assert self._files is not None
@@ -141,6 +147,8 @@ class ReferenceSession:
         if isinstance(files, bytes):
             return self._open_with_first_options(files)
         assert isinstance(self._model, Path)
+        if self._is_overwritten:
+            raise ModelLost(MODEL_CHANGED)
         with contextlib.suppress(ModelLost):
             return self._open_if_unchanged(self._model, identity)
         with contextlib.ExitStack() as stack:
@@ -148,9 +156,14 @@ class ReferenceSession:
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="partitioner-"))
                 copy = private_copy(files, Path(folder))
             except (ModelError, OSError) as error:
-                raise ModelLost(f"{MODEL_CHANGED} ({error})") from error
+                problem = f"{self._model} has been moved or replaced, so a call needs a copy"
+                raise ModelLost(f"{problem} in TMPDIR: {error}") from error
             assert isinstance(copy, Path)
-            return self._open_if_unchanged(copy, identity)
+            try:
+                return self._open_if_unchanged(copy, identity)
+            except ModelLost:
+                self._is_overwritten = True
+                raise
 
     def _open(self, options: Any, model: Path | bytes) -> Any:
         session = self._open_reference(options, model, self._working)
@@ -160,24 +173,17 @@ class ReferenceSession:
         return session
 
     def _open_once(self) -> Any:
-        if self._is_lost:
-            raise ModelLost(MODEL_CHANGED)
-        try:
-            self._session = session = self._session or self.open_another()
-        except ModelLost as error:
-            self._is_lost = str(error) == MODEL_CHANGED
-            raise
+        self._session = session = self._session or self.open_another()
         self._apply_fallback(session)
-        if self._is_spare:
-            self._release_when_idle()
+        self._watch_for_idleness()
         return session
 
-    def _release_when_idle(self) -> None:
-        """Drop the session again once no call has needed it for a while."""
-        if self._session is None or self._is_kept:
+    def _watch_for_idleness(self) -> None:
+        """Drop the session if no call has needed it since the last look. Else look again later."""
+        if self._session is None or self._is_kept or not self._engines_serve:
             return
         if self._was_used:
-            self._was_used, method = False, weakref.WeakMethod(self._release_when_idle)
+            self._was_used, method = False, weakref.WeakMethod(self._watch_for_idleness)
             _later(IDLE_SECONDS, lambda: (look := method()) and look())
         else:
             self.release()

@@ -156,7 +156,11 @@ class Router:
                 else:
                     self._after_reference(shapes, feed)
                 return result
-            result = on_reference()  # if this raises too, the call was at fault
+            try:
+                result = on_reference()  # any other error shows that the call was at fault
+            except ModelLost:
+                self._after_failure(engines, message, fatal=fatal)
+                raise
             self._counts.add_whole("engine_failed")
             self._after_failure(engines, message, fatal=fatal)
             return result

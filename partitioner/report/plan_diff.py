@@ -57,7 +57,7 @@ class PlanDiff(msgspec.Struct):
         yield f"{count} nodes have moved." if count > 1 else f"{count or 'No'} node has moved."
 
 
-def read_plan(path: PathLike) -> Plan:
+def load_plan(path: PathLike) -> Plan:
     """Read a bundle's plan, or the output of `plan --json`."""
     if as_path(path).is_dir():
         return reader.read_plan(path)

@@ -95,7 +95,7 @@ class StatusLog:
             self._flags = self._buffer.view((_LOG_BYTES,), np.dtype(np.uint8)).data
 
     def add(self, block: Block, address: int, failed: bool = False) -> None:
-        """Log a flag. Its copy is queued from `address`, or with none the host has it already."""
+        """Log a flag, by queueing its copy from `address`. If that is 0, `failed` is the flag."""
         memory, index = self._memory, len(self.entries)
         if index == _LOG_BYTES:
             memory.synchronize()

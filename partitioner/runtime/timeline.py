@@ -274,7 +274,11 @@ class Timeline:
                     ready.add(reader)
 
     def _priority(self, block: Block) -> tuple[bool, ...]:
-        """Rank a block that is ready, so that neither the GPU nor the host idles without need."""
+        """Rank a block that is ready, so that neither the GPU nor the host idles without need.
+
+        The lowest goes first: a GPU block, then a CPU block that need not wait for the GPU. Among
+        equals, it is one whose results the GPU reads.
+        """
         if self._backend(block).on_gpu:
             return ()
         cursor = self.cursor

@@ -13,7 +13,7 @@ import pytest
 
 import partitioner
 from partitioner.bundle.cache import Cache
-from partitioner.bundle.reader import sha256
+from partitioner.system.digests import sha256
 from tests.support.bundles import (
     NEW,
     OPTIONS,

@@ -74,7 +74,25 @@ def test_every_tool_takes_one(tmp_path, capsys):
     assert "200.0 KiB of weights stay in ../m.onnx" in capsys.readouterr().out
     assert run(["export", str(bundle), "--format=triton", "--name=m", f"-o{tmp_path}/served"]) == 0
     (tmp_path / "m.onnx").unlink()
-    assert_same(answer(tmp_path / "served/m/1/bundle"), reference(MODEL, FEED))
+    assert_same(answer(export := tmp_path / "served/m/1/bundle"), reference(MODEL, FEED))
+    assert not Bundle(export).plan.borrowed
+    assert (export / "SHA256SUMS").read_text().count("models/weights/") == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*outside")
+def test_an_open_session_outlasts_the_bundle_and_a_model_that_is_renamed_over(tmp_path, gpu):
+    gpu.tensorrt.learn(bundle := lean(tmp_path))
+    with InferenceSession(bundle, "cuda") as session:
+        shutil.rmtree(bundle)
+        (tmp_path / "new").write_bytes(b"another model")
+        (tmp_path / "new").replace(tmp_path / "m.onnx")
+        assert_same(session.run(None, WIDE), reference(MODEL, WIDE))
+
+
+def test_another_link_to_the_weights_is_not_taken_for_their_name(tmp_path):
+    (tmp_path / "latest.bin").symlink_to("m.bin")
+    plan = Bundle(lean(tmp_path, is_external=True)).plan
+    assert {weight.file for weight in plan.borrowed.values()} == {"../m.bin"}
 
 
 def test_a_source_that_is_gone_or_has_changed_is_an_error(tmp_path):

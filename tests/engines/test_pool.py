@@ -8,6 +8,9 @@ import time
 import psutil
 import pytest
 
+from partitioner.building.pool import Workers
+from partitioner.engines import processes
+from partitioner.options import Options
 from tests.support.bundles import (
     COMMAND,
     assert_untouched,
@@ -38,3 +41,12 @@ def test_no_worker_outlives_an_interrupted_build(bundle, number):
     if number != signal.SIGKILL:
         assert (build.returncode, rest.strip()) == (130, "interrupted")
         assert_untouched(bundle)
+
+
+def test_a_worker_that_was_started_ahead_ends_if_there_is_one_job(monkeypatch):
+    monkeypatch.setattr(processes, "usable_cores", lambda: 2)
+    monkeypatch.setattr(processes, "LARGE_MODEL", 0)
+    processes.start_workers_ahead(__file__)
+    first, second = processes._started_ahead
+    with Workers(Options(jobs=1)):
+        assert first.poll() is None and second.poll() is not None

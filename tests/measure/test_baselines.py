@@ -128,6 +128,7 @@ def test_a_provider_replays_its_own_graph_if_that_is_faster(
     results = bench.benchmark(chain, chain_feed(3), CHAIN, 0.005, [1, 2], on_device=on_device)
     for contender in results.contenders[2:4]:
         assert ("a CUDA graph, for one" in contender.setup, contender.max_abs_error) == (wins, 0)
+        assert ("no CUDA graph (it is slower)" in contender.setup) != wins
         assert list(contender.calls_per_s) == [1, 2]
 
 

@@ -1,8 +1,10 @@
 """ONNX Runtime's own session, which exists only while calls need it."""
 
+import errno
 import gc
 import shutil
 import time
+import warnings
 import weakref
 
 import numpy as np
@@ -182,8 +184,9 @@ def test_the_store_borrows_weights_only_if_asked_and_nobody_may_write_them(tmp_p
     onnx.save(WIDER, path := tmp_path / "m.onnx")
     path.chmod(mode)
     options = {"dims": {"N": "1:2:4"}, "no_check": True, "lean": lean}
-    with simulated_everywhere():
+    with simulated_everywhere(), warnings.catch_warnings(record=True, action="always") as warned:
         session = opened(path, tmp_path / "cache", options=options)
+        assert sum("not be lean" in str(w.message) for w in warned) == (mode == 0o644)
         assert session.wait_for_build()
         assert len(list(session.status().bundle.glob("models/weights/*"))) == (
             mode == 0o644 or not lean
@@ -235,3 +238,57 @@ def test_shapes_that_are_left_to_inference_are_onnx_runtimes_under_each_option(g
         options.graph_optimization_level = level
         theirs = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         assert description(opened(path, tmp_path / "cache", options)) == description(theirs)
+
+
+def test_a_model_that_is_deleted_before_its_lean_build_gets_a_whole_bundle(tmp_path):
+    onnx.save(WIDER, path := tmp_path / "m.onnx")
+    path.chmod(0o444)
+    with simulated_everywhere():
+        session = opened(path, tmp_path / "cache", options={"no_check": True, "lean": True})
+        path.unlink()
+        session.run(None, ROWS)
+        assert session.wait_for_build()
+        assert len(list(session.status().bundle.glob("models/weights/*"))) == 1
+
+
+@pytest.mark.filterwarnings("ignore:a call runs on ONNX Runtime")
+def test_no_room_for_a_copy_of_a_deleted_model_is_said_so_and_passes(gpu, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    session = opened(beside(tmp_path), tmp_path / "cache")
+    delete(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "copyfile", refuse)
+        with pytest.raises(partitioner.ModelError, match=r"in TMPDIR: .*No space left"):
+            session.run(None, {})
+    with pytest.raises(ValueError, match="missing"):
+        session.run(None, {})
+
+
+def break_engines(gpu):
+    for blueprint in gpu.tensorrt.blueprints.values():
+        gpu.tensorrt.fail(blueprint, "enqueue")
+
+
+@pytest.mark.filterwarnings("ignore:.*ONNX Runtime")
+def test_engines_that_fail_are_retired_though_the_model_is_lost(gpu, built, cache, path):
+    session = opened(path, cache)
+    path.write_bytes(b"another model")
+    break_engines(gpu)
+    with pytest.raises(partitioner.ModelError, match="has changed"):
+        session.run(None, FEED)
+    assert session.status().running == "onnxruntime"
+
+
+@pytest.mark.filterwarnings("ignore:.*ONNX Runtime")
+def test_the_session_is_kept_once_the_engines_are_retired(gpu, built, sessions, monkeypatch):
+    looks = []
+    monkeypatch.setattr(reference_module, "_later", lambda _, work: looks.append(work))
+    session = opened(built.path, built.cache)
+    break_engines(gpu)
+    session.run(None, FEED)
+    for look in looks:
+        look()
+    gc.collect()
+    assert len(looks) == 1 and sessions[0]() is not None

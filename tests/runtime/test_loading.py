@@ -15,7 +15,7 @@ from partitioner.bundle import reader
 from partitioner.runtime import host_models
 from partitioner.tensors.value_types import element_name, numpy_type, parse_type
 from tests.support.bundles import FEED, OLD, answer
-from tests.support.models import assert_same, noise, reference
+from tests.support.models import assert_same, model, noise, reference
 
 
 def flip_a_bit(path):
@@ -119,3 +119,17 @@ def test_on_the_gpu_a_fallback_model_loads_only_when_it_must_run(bundle, gpu, mo
         with pytest.warns(PartitionerWarning, match="outside"):
             assert_same(session.run(None, feed), reference(OLD, feed))
     assert loaded == ["Neg", "MatMul", "Relu"]
+
+
+def test_a_seeded_cpu_block_warms_up_after_its_folder_has_gone(build, gpu):
+    proto = model(
+        """(float[2, 80] x) => (float[2, 80] y) {
+            r = RandomUniformLike<seed = 1.0>(x)  m = MatMul(r, w)  y = Tanh(m)
+        }""",
+        w=noise(80, 80),
+    )
+    gpu.tensorrt.learn(bundle := build(proto, exclude_op="MatMul")[0])
+    with InferenceSession(bundle, "cuda") as session:
+        shutil.rmtree(bundle)
+        session.warm_up()
+        assert_same(session.run(None, FEED), reference(proto, FEED))

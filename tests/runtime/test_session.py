@@ -11,7 +11,10 @@ import pytest
 import partitioner
 from partitioner import DeviceError, FeedError, InferenceSession, PartitionerWarning
 from partitioner.engines import pool, runner
+from partitioner.engines.runner import Mode
+from partitioner.kernels.memory import Memory
 from partitioner.runtime import gpu_code
+from partitioner.runtime.contexts import Contexts
 from tests.simulator.context import IExecutionContext
 from tests.simulator.machine import as_classic, simulated
 from tests.support import ROOT
@@ -83,6 +86,26 @@ def test_a_runtime_cache_that_has_grown_too_large_starts_afresh(chain, gpu, tmp_
         monkeypatch.setattr(gpu_code, "_MOST_RUNTIME_CACHE", most)
         InferenceSession(chain, "cuda", cache_dir=tmp_path).close()
     assert gpu.tensorrt.runtime_caches == [b"compiled kernels"] * 3  # for the second's engines
+
+
+def test_an_engine_that_gives_no_kernels_leaves_the_saved_ones(chain, gpu, tmp_path, monkeypatch):
+    InferenceSession(chain, "cuda", cache_dir=tmp_path).close()
+    monkeypatch.setattr(runner.Engine, "runtime_cache", lambda _: b"")
+    for _ in range(2):
+        InferenceSession(chain, "cuda", cache_dir=tmp_path).close()
+    assert gpu.tensorrt.runtime_caches == [b"compiled kernels"] * 6
+
+
+def test_contexts_that_are_closed_are_never_handed_out_again(chain, gpu):
+    with InferenceSession(chain, "cuda") as session, session._code.device as device:
+        engine = next(iter(session._code.engines.values()))
+        memory = Memory(device)
+        contexts = Contexts(engine, memory, 1, Mode.GENERAL)
+        for _ in range(2):
+            contexts.open()
+            assert contexts.for_shapes(0, []) in engine.contexts
+            contexts.close()
+        memory.close()
 
 
 def test_only_so_many_shapes_get_kernels_of_their_own(build, gpu, monkeypatch):
