@@ -10,6 +10,7 @@ import ast
 import copy
 import gc
 import hashlib
+import importlib
 import os
 import pickle
 import re
@@ -34,7 +35,7 @@ OTHERS = (
 )
 FILES = [*sorted(PACKAGE.glob("runtime/*.py")), *sorted(PACKAGE.glob("backends/*.py"))]
 FILES += [PACKAGE / f"{name}.py" for name in OTHERS.split()]
-TESTS = ["tests/runtime", "tests/gpu", "tests/guards/test_calls.py"]
+TESTS = ["tests/runtime", "tests/gpu", "tests/guards/test_calls.py", "tests/bundle/test_lean.py"]
 WAIT = re.compile(
     r"\s*[\w.]*\b(synchronize|_?wait(_for)?|settle|follow\w*|come_to_rest|__dlpack__)\("
 )
@@ -92,6 +93,8 @@ def remember_builds(folder):
     real = partitioner.build
 
     def build(model, output, **options):
+        if options.get("lean"):  # it refers to a file beside it
+            return real(model, output, **options)
         given = model.SerializeToString() + repr(options).encode()
         kept = Path(folder, hashlib.sha256(given).hexdigest())
         if not kept.exists():
@@ -158,6 +161,10 @@ class Plugin:
         session.config._tmp_path_factory.getbasetemp()
         session.config.pluginmanager.unregister(name="terminalreporter")
         shared_builder()  # the simulator's, which each child would load again
+        for path in FILES:  # a module that a child imported for itself would have no mutant
+            importlib.import_module(
+                ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+            )
         if os.waitpid(in_child(self.measure, session.items), 0)[1]:
             pytest.exit("the tests fail with no mutant", 1)
         measured = zip(

@@ -91,8 +91,7 @@ class StatusLog:
 
     def open(self) -> None:
         """Allocate the log, while a schedule with guards is compiled."""
-        if not self._flags:
-            self._flags = self._buffer.view((_LOG_BYTES,), np.dtype(np.uint8)).data
+        self._flags = self._buffer.view((_LOG_BYTES,), np.dtype(np.uint8)).data
 
     def add(self, block: Block, address: int, failed: bool = False) -> None:
         """Log a flag, by queueing its copy from `address`. If that is 0, `failed` is the flag."""

@@ -138,3 +138,12 @@ def test_a_tied_table_is_borrowed_though_the_build_pads_it(tmp_path):
     assert [weight.padding for weight in plan.borrowed.values()] == [5 * 64 * 4]
     assert plan.summary.weight_bytes == 0
     check(tmp_path / "b", proto, {"ids": np.array([0, 4098, 7])})
+
+
+@pytest.mark.parametrize("is_lean", [False, True])
+def test_onnx_runtime_maps_the_weights_unless_they_are_borrowed(tmp_path, monkeypatch, is_lean):
+    bundle = lean(tmp_path, exclude_op=())
+    if not is_lean:
+        partitioner.build(MODEL, bundle, strategy="fewest", dims={"N": "1:2:4"})
+    monkeypatch.delattr(Bundle, "check_weights" if is_lean else "read_weights")
+    assert_same(answer(bundle), reference(MODEL, FEED))

@@ -9,7 +9,7 @@ from tests.simulator import provider
 from tests.simulator.engine import Blueprint
 from tests.simulator.machine import learn_while_building
 from tests.support.models import DATA_SHEETS, assert_same, f32, i64, model, noise, reference
-from tests.support.runtime_cases import CACHE, PAIRS, costs
+from tests.support.runtime_cases import CACHE, KERNELS, ONE_POOL, PAIRS, costs
 
 LOOKUP = model(
     """(float[4] x, int64[2] at) => (float[2] y, float top) {
@@ -196,3 +196,50 @@ def test_a_call_that_queues_nothing_does_not_hide_a_bad_one_before_it(build, gpu
         session.run(None, on_the_cpu)
         with pytest.raises(GuardError):
             binding.synchronize_outputs()
+
+
+def test_a_profiled_call_is_guarded_too(open_):
+    with open_("lookup") as session, pytest.raises(FeedError, match="out of data bounds"):
+        session.profile({"x": X, "at": BAD})
+
+
+def test_a_kernels_flag_is_read_too(build, gpu):
+    bundle, plan = build(ONE_POOL, dims={"N": "1:2:4"}, **KERNELS)
+    assert plan.blocks[0].device == "cuda"
+    feed = {"x": noise(1, 2, 6, 6), "boxes": f32([[0, 0, 3, 3]]), "rows": i64([7])}
+    with InferenceSession(bundle, "cuda") as session, pytest.raises(FeedError, match="batch"):
+        session.run(None, feed)
+
+
+@pytest.mark.filterwarnings("ignore:.*repeated on ONNX Runtime")
+@pytest.mark.parametrize("is_set", [False, True])
+def test_a_flag_that_tensorrt_computes_on_the_host_needs_no_copy(bundles, gpu, monkeypatch, is_set):
+    (blueprint,) = gpu.tensorrt.learn(bundles / "lookup").values()
+    blueprint.host.add(status := blueprint.outputs[-1])
+    infer = gpu.tensorrt.infer
+    monkeypatch.setattr(
+        gpu.tensorrt, "infer", lambda *given: infer(*given) | {status: ((1,), [is_set])}
+    )
+    with InferenceSession(bundles / "lookup", "cuda") as session:
+        session.run(None, {"x": X, "at": GOOD})
+        assert [place.device for place in session.placements()] == ["cpu" if is_set else "tensorrt"]
+        assert is_set or gpu.moved["download"] == 8 + 4
+
+
+def test_the_failure_of_a_binding_that_was_dropped_is_a_warning(open_, caller):
+    with open_("lookup") as session:
+        (bad, _), (good, _) = bound(session, caller, BAD), bound(session, caller, GOOD)
+        session.run_with_iobinding(good, stream=(stream := caller.stream()))
+        session.run_with_iobinding(bad, stream=stream)
+        del bad
+        caller.finish(stream)
+        with pytest.warns(PartitionerWarning, match="earlier call on a stream"):
+            session.run_with_iobinding(good, stream=stream)
+
+
+def test_a_closed_log_points_into_no_memory(open_, caller):
+    with open_("lookup") as session:
+        binding, _ = bound(session, caller, GOOD)
+        session.run_with_iobinding(binding, stream=caller.stream())
+        (run_context,) = session._gpu._run_contexts.values()
+    assert not run_context._status._flags

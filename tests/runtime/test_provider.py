@@ -318,7 +318,13 @@ def test_nothing_is_freed_under_work_that_an_interrupt_left_on_the_providers_str
     with InferenceSession(chain, "cuda", fallback_provider="cuda") as session:
         run_and_compare(session, 4)
         code = session._code
-        with code.device:
-            gpu.enqueue(code.provider._streams[0], lambda: done.append(True), "provider")
+
+        def leave_work():
+            with code.device:
+                gpu.enqueue(code.provider._streams[0], lambda: done.append(True), "provider")
+
+        leave_work()
         session._gpu.close()  # which frees the bindings, and the results that they hold
-        assert done
+        assert len(done) == 1
+        leave_work()
+    assert len(done) == 2
