@@ -57,13 +57,11 @@ class CudaProvider:
         return self._loaded.get(block.id) or self._lock.run(partial(self._load_once, block))
 
     def close(self) -> None:
-        """Free the sessions and their streams. Close the run contexts first."""
+        """Free the sessions and their streams, which are idle once the run contexts are closed."""
         with releasing(self._device):
             while self._loaded:
                 self._loaded.popitem()[1].close()
             while self._streams:
-                with contextlib.suppress(DeviceError):
-                    self._device.synchronize(self._streams[-1])
                 with contextlib.suppress(DeviceError):
                     self._device.destroy_stream(self._streams.pop())
 

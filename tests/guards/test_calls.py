@@ -243,3 +243,13 @@ def test_a_closed_log_points_into_no_memory(open_, caller):
         session.run_with_iobinding(binding, stream=caller.stream())
         (run_context,) = session._gpu._run_contexts.values()
     assert not run_context._status._flags
+
+
+@pytest.mark.filterwarnings("ignore::partitioner.PartitionerWarning")
+def test_a_fallback_model_does_not_inherit_the_engines_last_flag(build, gpu):
+    proto = model("(float[N] x) => (y) { y = ReduceMax(x) }")
+    gpu.tensorrt.learn(bundle := build(proto, dims={"N": "1:2:4"})[0])
+    with InferenceSession(bundle, "cuda", max_concurrency=1) as session:
+        for x, why in ((f32([1, np.nan]), "NaN"), (noise(9), "outside")):
+            session.run(None, {"x": x})
+            assert why in session.placements()[0].reason

@@ -314,17 +314,13 @@ def test_a_run_that_returns_a_constant_waits_for_the_readers_of_the_last(
 def test_nothing_is_freed_under_work_that_an_interrupt_left_on_the_providers_stream(
     chain, gpu, providers
 ):
-    done = []
-    with InferenceSession(chain, "cuda", fallback_provider="cuda") as session:
+    alive = []  # whether the binding still was, when the work ran
+    with InferenceSession(chain, "cuda", fallback_provider="cuda", max_concurrency=1) as session:
         run_and_compare(session, 4)
-        code = session._code
-
-        def leave_work():
-            with code.device:
-                gpu.enqueue(code.provider._streams[0], lambda: done.append(True), "provider")
-
-        leave_work()
-        session._gpu.close()  # which frees the bindings, and the results that they hold
-        assert len(done) == 1
-        leave_work()
-    assert len(done) == 2
+        code, (run_context,) = session._code, session._gpu._run_contexts.values()
+        binding = next(iter(run_context._gpu.bindings.values()))
+        stream = binding._model.stream
+        with code.device:
+            gpu.enqueue(stream, lambda: alive.append(binding._binding is not None), "provider")
+            binding.close()
+    assert alive == [True]
