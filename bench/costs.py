@@ -204,11 +204,13 @@ def time_scaling(scratch, repeats):
         cases = [generated_case(scratch, f"{n}x{w}", n, w, shared=s) for n, w, s in sizes]
         runs = np.array([[build(case, scratch) for case in cases] for _ in range(repeats)])
         seconds, resident, _ = (runs[:, 1] / runs[:, 0]).T
+        plain = np.array([[plain_build(case, scratch) for case in cases] for _ in range(repeats)])
         row(
             label,
             "{:.1f} to {:.1f} s".format(*np.median(runs[..., 0], 0)),
             spread(seconds),
             spread(resident),
+            spread(plain[:, 1, 0] / plain[:, 0, 0]),
         )
 
 
@@ -247,7 +249,7 @@ def main():
             for case in cases:
                 work(case, scratch, arguments.repeats)
         if "scaling" in parts:
-            row("Growth | Build | Ratio of times | Ratio of peak memory")
+            row("Growth | Build | Ratio of times | Ratio of peak memory | Plain's ratio of times")
             time_scaling(scratch, arguments.repeats)
     if "calls" in parts:
         subprocess.run(
