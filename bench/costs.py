@@ -31,7 +31,7 @@ from bench.processes import compile_packages, measure, spread
 from partitioner.building.pool import BuildPool
 from partitioner.building.rebuild import build_engines
 from partitioner.bundle.format import all_blocks
-from partitioner.bundle.reader import Bundle
+from partitioner.bundle.reader import Bundle, read_plan
 from partitioner.errors import DeviceError
 from partitioner.kernels.device import gpu_info
 from partitioner.options import Options
@@ -39,6 +39,10 @@ from tests.support.models import model, noise
 
 NAMES = ["minilm", "resnet18", "distilgpt2", "nudenet", "yolo_nms", "kokoro", "large"]
 MIB = 1 << 20
+
+
+class NoSwitch(Exception):
+    """A session has not come to run on engines. The message says why."""
 
 
 class Case(NamedTuple):
@@ -100,8 +104,13 @@ def build(case, scratch, *flags, prefix=()):
 
 def plain_build(case, scratch):
     """Return plain TensorRT's run, or None if it refuses the model."""
+    shapes = case.shapes
+    if case.dims:  # plain TensorRT needs whole shapes, which our build has worked out
+        ranges = read_plan(scratch / "bundle").input_ranges
+        whole = {name: [span.min, span.opt, span.max] for name, span in ranges.items()}
+        (shapes := scratch / "shapes.json").write_text(json.dumps(whole))
     try:
-        return measure("-m", "bench.plain_build", case.model, case.shapes, scratch / "engine")
+        return measure("-m", "bench.plain_build", case.model, shapes, scratch / "engine")
     except subprocess.CalledProcessError:
         return None
     finally:
@@ -164,7 +173,7 @@ def opening(*arguments):
     command = [sys.executable, *on_a_gpu(), "-m", "bench.first_call", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
-        sys.exit(done.stderr)
+        raise NoSwitch(done.stderr.strip().rpartition("\n")[2])
     return json.loads(done.stdout)
 
 
@@ -247,7 +256,10 @@ def main():
             work, headings = PARTS[part]
             row(headings)
             for case in cases:
-                work(case, scratch, arguments.repeats)
+                try:
+                    work(case, scratch, arguments.repeats)
+                except NoSwitch as why:
+                    row(case.name, f"no switch: {why}")
         if "scaling" in parts:
             row("Growth | Build | Ratio of times | Ratio of peak memory | Plain's ratio of times")
             time_scaling(scratch, arguments.repeats)
