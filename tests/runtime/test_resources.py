@@ -1,6 +1,7 @@
 """What an open session holds: its files, and its threads."""
 
 import shutil
+import time
 import warnings
 
 import numpy as np
@@ -43,7 +44,11 @@ def test_threads_do_not_grow_with_the_number_of_blocks(build):
     bundle, plan = build(proto := many_blocks(30, 20_000), no_check=True)
     before = {thread.id for thread in psutil.Process().threads()}
     with InferenceSession(bundle, "cpu", threads=3) as session:
-        started = {thread.id for thread in psutil.Process().threads()} - before
+        for _ in range(100):  # the system still lists a thread for a moment after its `join`
+            started = {thread.id for thread in psutil.Process().threads()} - before
+            if len(started) <= 4 * 2:
+                break
+            time.sleep(0.01)
         assert (len(plan.blocks), len(started)) == (60, 4 * 2)
         feed = {"x": noise(20_000)}
         assert_same(session.run(None, feed), reference(proto, feed))
