@@ -24,9 +24,6 @@ class BorrowedWeights:
             self._require_file(weight)
         self._descriptors = hold_open(set(map(self._file_of, weights.values())), self)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._weights
-
     def read(self, name: str) -> NDArray[np.uint8]:
         """Return a weight's bytes, once they are seen to have the checksum that it is named for."""
         weight = self._weights[name]

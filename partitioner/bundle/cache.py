@@ -32,6 +32,7 @@ import platformdirs
 
 from partitioner.bundle.modes import OTHERS, PRIVATE_FILE, PRIVATE_FOLDER
 from partitioner.errors import OptionError
+from partitioner.system.digests import sha256
 from partitioner.system.notes import Warner
 from partitioner.system.paths import PathLike, as_path
 
@@ -151,11 +152,11 @@ class Cache:
 
         self._add(kind, key, write)
 
-    def get_file(self, kind: str, key: str, target: Path, sha256: str, *, link: bool) -> bool:
+    def get_file(self, kind: str, key: str, target: Path, checksum: str, *, link: bool) -> bool:
         """Copy or link an entry to `target`. Return False if it is absent or damaged."""
-        return self.copy_out(self.folder / f"{kind}-{key}", target, sha256, link=link)
+        return self.copy_out(self.folder / f"{kind}-{key}", target, checksum, link=link)
 
-    def copy_out(self, path: Path, target: Path, sha256: str, *, link: bool) -> bool:
+    def copy_out(self, path: Path, target: Path, checksum: str, *, link: bool) -> bool:
         """Copy or link a file of the cache to `target`. Return whether it has that checksum."""
         self.make_private()
         target.unlink(missing_ok=True)
@@ -163,9 +164,7 @@ class Cache:
             linkable = link and self._may_link() and _has_default_access(path, target)
             if not (linkable and _try_link(path, target)):
                 shutil.copyfile(path, target)
-            with target.open("rb") as file:
-                is_sound = hashlib.file_digest(file, "sha256").hexdigest() == sha256
-            if is_sound:
+            if sha256(target) == checksum:
                 with contextlib.suppress(OSError):
                     os.utime(path)
                 return True

@@ -176,13 +176,13 @@ class Bundle(_PlanReader):
 
     def borrows(self, block: Block) -> bool:
         """Whether some of the block's weights lie in the source model, and not in `folder`."""
-        return any(name in self._borrowed for name in self._weights[block.model or ""].values())
+        return any(name in self.plan.borrowed for name in self._weights[block.model or ""].values())
 
     def copy_weights(self, folder: Path) -> None:
         """Write all the weights, the borrowed ones too, into another bundle's folder."""
         (folder / MODELS / WEIGHTS).mkdir(parents=True, exist_ok=True)
         for name in self.weights:
-            if name in self._borrowed:
+            if name in self.plan.borrowed:
                 (folder / name).write_bytes(self._borrowed.read(name).data)
             else:
                 shutil.copyfile(self.path / name, folder / name)
@@ -200,7 +200,7 @@ class Bundle(_PlanReader):
         """Return the block's weights, checked, by their ONNX locations."""
 
         def read(name: str) -> NDArray[np.uint8]:
-            if name in self._borrowed:
+            if name in self.plan.borrowed:
                 return self._borrowed.read(name)
             self._check(name, hashlib.sha256(self._held[name].data).hexdigest())
             return self._held[name]
@@ -235,7 +235,7 @@ class Bundle(_PlanReader):
 
     def _check_file(self, name: str) -> None:
         try:
-            if name in self._borrowed:
+            if name in self.plan.borrowed:
                 self._borrowed.read(name)
             else:
                 self._check(name, sha256(self._resolve(name)))

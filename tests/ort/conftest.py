@@ -59,3 +59,8 @@ def cache(built, tmp_path):
 def gpu():
     with learning() as device:
         yield device
+
+
+def break_engines(gpu):
+    for blueprint in gpu.tensorrt.blueprints.values():
+        gpu.tensorrt.fail(blueprint, "enqueue")

@@ -18,7 +18,7 @@ from partitioner.engines import ort_session
 from partitioner.model import identity
 from partitioner.ort import reference as reference_module
 from partitioner.ort import session as session_module
-from tests.ort.conftest import MODEL, feed_of, opened
+from tests.ort.conftest import MODEL, break_engines, feed_of, opened
 from tests.simulator.drop_in import simulated_everywhere
 from tests.support.models import assert_same, model, noise, reference
 
@@ -184,14 +184,20 @@ def test_the_store_borrows_weights_only_if_asked_and_nobody_may_write_them(tmp_p
     onnx.save(WIDER, path := tmp_path / "m.onnx")
     path.chmod(mode)
     options = {"dims": {"N": "1:2:4"}, "no_check": True, "lean": lean}
-    with simulated_everywhere(), warnings.catch_warnings(record=True, action="always") as warned:
-        session = opened(path, tmp_path / "cache", options=options)
-        assert sum("not be lean" in str(w.message) for w in warned) == (mode == 0o644)
+
+    def open_session(**keywords):
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            session = opened(path, tmp_path / "cache", options=options, **keywords)
+        assert ["not be lean" in str(w.message) for w in warned] == [True] * (mode == 0o644)
+        return session
+
+    with simulated_everywhere():
+        session = open_session()
         assert session.wait_for_build()
         assert len(list(session.status().bundle.glob("models/weights/*"))) == (
             mode == 0o644 or not lean
         )
-        session = opened(path, tmp_path / "cache", options=options, build=False)
+        session = open_session(build=False)
         path.unlink()
         assert_same(session.run(None, ROWS), reference(WIDER, ROWS))
         with pytest.warns(partitioner.PartitionerWarning, match="outside the ranges"):
@@ -264,11 +270,6 @@ def test_no_room_for_a_copy_of_a_deleted_model_is_said_so_and_passes(gpu, tmp_pa
             session.run(None, {})
     with pytest.raises(ValueError, match="missing"):
         session.run(None, {})
-
-
-def break_engines(gpu):
-    for blueprint in gpu.tensorrt.blueprints.values():
-        gpu.tensorrt.fail(blueprint, "enqueue")
 
 
 @pytest.mark.filterwarnings("ignore:.*ONNX Runtime")

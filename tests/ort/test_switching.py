@@ -15,7 +15,7 @@ import pytest
 from partitioner import PartitionerWarning
 from partitioner.kernels import device
 from partitioner.ort import background_build, builder
-from tests.ort.conftest import MODEL, feed_of, opened
+from tests.ort.conftest import MODEL, break_engines, feed_of, opened
 from tests.support.models import assert_same, f32, model, reference
 from tests.support.runtime_cases import fields
 
@@ -148,8 +148,7 @@ def test_engines_that_only_the_builders_onnx_runtime_agrees_with_are_not_used(gp
 
 def test_a_call_that_an_engine_fails_is_repeated(gpu, built):
     session = opened(built.path, built.cache)
-    for blueprint in gpu.tensorrt.blueprints.values():
-        gpu.tensorrt.fail(blueprint, "enqueue")
+    break_engines(gpu)
     found = one_warning("from now on", lambda: [session.run(None, FEED) for _ in range(2)])
     assert_same(found, [RIGHT, RIGHT])
     assert session.status().running == "onnxruntime"
